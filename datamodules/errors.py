@@ -1,0 +1,19 @@
+"""The one exception for problems that the user can fix."""
+
+
+class InputError(ValueError):
+    """A setting or a file is wrong. The message names the cause and the fix."""
+
+
+def require_at_least(minimum: float, **settings: float | None) -> None:
+    """Refuse any of the named settings that is under `minimum`. `None` stands for "not set"."""
+    for name, value in settings.items():
+        if value is not None and not value >= minimum:
+            raise InputError(f"{name} must be at least {minimum}, but is {value}.")
+
+
+def require_one_of(choices: tuple[str, ...], **settings: str) -> None:
+    """Refuse any of the named settings that is not among `choices`."""
+    for name, value in settings.items():
+        if value not in choices:
+            raise InputError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")

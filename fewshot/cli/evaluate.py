@@ -1,0 +1,162 @@
+"""Score a run's checkpoint. Options change the run's own settings, for this evaluation only."""
+
+import hashlib
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from datamodules import EpisodicDataModule, InputError, Split
+from datamodules.tasks import digest_of
+from fewshot.cli.parsing import TRUST_HELP, Command, Parser
+from fewshot.figures import evaluation_figures
+from fewshot.learner import MetaLearner
+from fewshot.recipes import build, check_stored
+from fewshot.runs import provenance
+from fewshot.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, restore
+from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences, flatten
+from fewshot.runs.results import RESULT_FORMAT, Result, headline, read_result, write_result
+
+
+class EvaluateCommand(Command):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--run_dir", type=str, help="The run's folder.")
+        add("--checkpoint", type=Literal["best", "last"], default="best", help="Which weights to score.")
+        add("--output", type=str | None, help="Write the result to this JSON file too.")
+        add("--trust", type=str, metavar="MODULE", help=TRUST_HELP)
+
+
+def main(command: str, options: Sequence[str]) -> int:
+    early = Parser(command, add_help=False)
+    early.add_argument("--run_dir", required=not any(option.endswith(("-h", "help")) for option in options))
+    early.add_argument("--checkpoint", default="best", choices=["best", "last"])
+    early.add_argument("--trust", action="append", default=[])
+    known = early.parse_known_args(options)[0]
+    if known.run_dir is None:
+        EvaluateCommand(command, __doc__, {}, options)  # Prints the help, and exits.
+    folder, split = RunFolder(known.run_dir), _SPLITS[command]
+    path = find_checkpoint(folder.path, known.checkpoint)
+    trained, checkpoint = folder.read_config(), read_checkpoint(path)
+    base = _stored_settings(trained, checkpoint, known.trust)
+    cli = EvaluateCommand(command, __doc__, base, options)
+    settings = cli.settings
+    _apply_steps(settings["model"].get("init_args", {}), base["model"].get("init_args", {}), options)
+
+    learner, data = restore(checkpoint, settings["model"], None), build(settings["data"])
+    data.adopt(learner.preprocessing)
+    provenance.refuse_seen_classes(checkpoint["fewshot"]["run"]["trained_on"], data, split)
+    learner.check(data, command)
+    trainer = cli.build_trainer([], logger=False, enable_checkpointing=False)
+    getattr(trainer, command)(learner, data, verbose=False)
+    if trainer.is_global_zero:
+        result = _result(learner, data, split, settings, trained)
+        result["checkpoint"] = {
+            "step": checkpoint["global_step"],
+            "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+        }
+        result["training"] |= _training(folder, checkpoint)
+        changes = differences(base | {"checkpoint": "best"} | _ALL_BATCHES, settings)
+        _save(
+            result, folder.results / f"{_file_name(command, changes)}.json", settings["output"], learner, data
+        )
+    return 0
+
+
+_SPLITS: dict[str, Split] = {"validate": "val", "test": "test"}
+_ALL_BATCHES: Config = {"trainer.limit_test_batches": None, "trainer.limit_val_batches": None}
+
+
+def _stored_settings(trained: Config, checkpoint: Checkpoint, trust: Collection[str]) -> Config:
+    """What evaluation takes from a run, which may be a stranger's: never its callbacks, loggers or plugins."""
+    model, data = checkpoint["fewshot"]["model"], trained["data"]
+    check_stored(model, trust)
+    check_stored(data, trust)
+    return {
+        "model": model,
+        "data": data,
+        "trainer": {"precision": "64-true" if checkpoint["fewshot"]["float64"] else None},
+    }
+
+
+def _apply_steps(arguments: Config, trained: Config, options: Sequence[str]) -> None:
+    """Nothing trains here, so `--model.inner_steps` can only mean the steps of this evaluation."""
+    given = {option.split("=")[0].replace(".init_args", "") for option in options}
+    if (
+        "--model.inner_steps" in given
+        and "--model.eval_inner_steps" not in given
+        and "eval_inner_steps" in trained
+    ):
+        arguments |= {"eval_inner_steps": arguments["inner_steps"], "inner_steps": trained["inner_steps"]}
+
+
+def _result(
+    learner: MetaLearner, data: EpisodicDataModule, split: Split, settings: Config, trained: Config
+) -> Result:
+    assert learner.scores is not None
+    summary = learner.scores.summary()
+    shown = {
+        key: value for key, value in flatten(trained).items() if key not in MAY_CHANGE and value is not None
+    }
+    return {
+        "format": RESULT_FORMAT,
+        "method": type(learner).__name__,
+        "preset": trained.get("preset"),
+        "split": split,
+        **data.eval_size._asdict(),
+        "transductive": learner.transductive,
+        **summary,
+        "data": {
+            "name": type(data).__name__,
+            "fingerprint": data.tasks(split).fingerprint,
+            "eval_seed": data.eval_seed,
+        },
+        "model": settings["model"],
+        "seed": shown.pop("seed_everything", None),
+        "versions": provenance.versions(),
+        "training": {"settings": {key: value for key, value in shown.items() if key != "init_from"}},
+    }
+
+
+def _training(folder: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The cost of the whole run, which goes on past its best checkpoint."""
+    with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
+        checkpoint = read_checkpoint(folder.last)
+    run = checkpoint["fewshot"]["run"]
+    facts = {key: run[key] for key in ("finished", "seconds", "hardware", "pretraining", "validations")}
+    return {"steps": checkpoint["global_step"], "plan": checkpoint["fewshot"]["plan"], **facts}
+
+
+def _file_name(command: str, changes: dict[str, tuple[Any, Any]]) -> str:
+    """`test` under the run's own protocol, and a name that tells any other apart."""
+    exact = "".join(f"-{key.rpartition('.')[2]}={new}" for key, (_, new) in changes.items())
+    safe = re.sub(r"[^\w.=-]+", "_", exact)[:80]
+    return command + (safe if safe == exact else f"{safe}-{digest_of(exact.encode())[:8]}")
+
+
+def _save(
+    result: Result, path: Path, output: str | None, learner: MetaLearner, data: EpisodicDataModule
+) -> None:
+    print(headline(result))
+    if output:
+        write_result(Path(output), result)
+        print(f"Wrote {output}")
+    try:
+        # The same options over other files, such as another --data.root, are another protocol too.
+        with suppress(FileNotFoundError, InputError):
+            if read_result(path)["data"] != result["data"]:
+                path = path.with_stem(f"{path.stem}-{result['data']['fingerprint'][:8]}")
+        write_result(path, result)
+    except OSError as error:
+        if output:
+            return
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Name another file with --output."
+        ) from error
+    print(f"Wrote {path}")
+    for name, figure in evaluation_figures(learner, data, result["split"]).items():
+        figure.savefig(picture := path.with_name(f"{path.stem}-{name}.png"))
+        print(f"Wrote {picture}")

@@ -1,0 +1,162 @@
+"""Meta-train a learner. Running the same command again resumes it."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from lightning import Trainer, seed_everything
+from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from datamodules import EpisodicDataModule, InputError
+from fewshot import presets
+from fewshot.cli.parsing import Command, Parser
+from fewshot.cli.sizing import fill_sizes
+from fewshot.dashboard import Dashboard
+from fewshot.learner import MetaLearner
+from fewshot.recipes import build
+from fewshot.runs import provenance
+from fewshot.runs.checkpoints import AtomicCheckpointIO, find_checkpoint, read_checkpoint
+from fewshot.runs.folder import Config, RunFolder
+from fewshot.runs.keeper import RunKeeper
+from fewshot.runs.signals import UNFINISHED, Interrupted
+
+
+class FitCommand(Command):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--preset", type=str | None, help="Settings to start from; see `fewshot presets`.")
+        add("--run_dir", type=str | None, help="The run's folder. By default, runs/<preset>.")
+        add("--init_from", type=str | None, help="A run whose network's weights this one starts from.")
+        add("--checkpoint_seconds", type=float, default=60.0, help="The longest time between checkpoints.")
+
+
+def main(command: str, options: Sequence[str]) -> int:
+    early = Parser(command, add_help=False)
+    early.add_argument("--preset")
+    preset = early.parse_known_args(options)[0].preset
+    if not options:
+        raise InputError("Name a --preset, which `fewshot presets` lists, or a --config file.")
+    cli = FitCommand(command, __doc__, presets.settings(preset) if preset else {}, options)
+    settings = cli.settings
+    folder = RunFolder(settings.pop("run_dir") or Path("runs", settings["preset"] or "run"))
+    data = _resolve(settings)
+    folder.check_same_run(settings)
+
+    stored = read_checkpoint(folder.last) if folder.last.exists() else None
+    record = stored["fewshot"]["run"] if stored else {}
+    if record.get("finished") and record["max_steps"] == settings["trainer"]["max_steps"]:
+        print(f"{folder.path} has already finished. A higher --trainer.max_steps extends it.")
+        return 0
+
+    seed_everything(settings["seed_everything"], verbose=False)
+    learner = build(settings["model"])
+    if not stored:
+        record = _start(learner, data, settings)
+    elif record["fingerprint"] != data.tasks("train").fingerprint:
+        raise InputError(
+            f"The training data differs from what {folder.path} began on. Use another --run_dir."
+        )
+    keeper = RunKeeper(folder, record, settings["checkpoint_seconds"], lambda: folder.write_config(settings))
+    trainer = _trainer(cli, folder, keeper, stored["global_step"] if stored else 0)
+    keeper.record["hardware"] = provenance.hardware(trainer)
+    _check(trainer, learner, data, record)
+    with folder.locked() if trainer.is_global_zero else nullcontext():
+        # Again, now that no other job can be writing.
+        folder.check_same_run(settings)
+        if folder.last.exists() and not stored:
+            raise InputError(f"Another job has just written to {folder.path}. Run the command again.")
+        return _train(trainer, learner, data, folder)
+
+
+def _resolve(settings: Config) -> EpisodicDataModule:
+    """Build the data, and settle in `settings` whatever depends on it or on the working folder."""
+    if not settings.get("data"):
+        raise InputError("There is no data. Name a --preset, or a DataModule with --data.")
+    if settings["trainer"]["max_steps"] < 1:
+        raise InputError("Set --trainer.max_steps to 1 or more: a stream of episodes has no end.")
+    if isinstance(settings["seed_everything"], bool):
+        raise InputError("Set --seed_everything to a number, so that the run can be repeated and resumed.")
+    arguments = settings["data"].get("init_args", {})
+    if isinstance(arguments.get("root"), str):
+        arguments["root"] = str(Path(arguments["root"]).expanduser().absolute())
+    data = build(settings["data"])
+    fill_sizes(settings["model"], data.dimensions())
+    return data
+
+
+def _start(learner: MetaLearner, data: EpisodicDataModule, settings: Config) -> dict[str, Any]:
+    """Prepare a new run's weights, and return the record of what it trains on."""
+    trained_on = provenance.classes_of(data, "train")
+    record = {"fingerprint": data.tasks("train").fingerprint, "trained_on": trained_on, "pretraining": None}
+    if settings["init_from"]:
+        source = read_checkpoint(find_checkpoint(settings["init_from"]))
+        _copy_backbone(source["state_dict"], learner, settings["init_from"])
+        run = source["fewshot"].get("run", {})
+        for digest, names in run.get("trained_on", {}).items():
+            trained_on[digest] = sorted({*names, *trained_on.get(digest, ())})
+        method = str(source["fewshot"]["model"]["class_path"]).rpartition(".")[2]
+        record["pretraining"] = {
+            "method": method,
+            "steps": source["global_step"],
+            "seconds": run.get("seconds"),
+        }
+    return record
+
+
+def _copy_backbone(state: dict[str, Any], learner: MetaLearner, source: str) -> None:
+    """Copy all of the network but its `head`, which belongs to the other run's tasks."""
+    own = {name: x for name, x in learner.network.state_dict().items() if not name.startswith("head.")}
+    for name, tensor in own.items():
+        if (theirs := state.get(f"network.{name}")) is None or theirs.shape != tensor.shape:
+            raise InputError(
+                f"The network in {source} differs from this one at {name}. Give --model.network the same "
+                "class and sizes as that run's config.yaml."
+            )
+        tensor.copy_(theirs)
+
+
+def _trainer(cli: Command, folder: RunFolder, keeper: RunKeeper, step: int) -> Trainer:
+    options = cli.settings["trainer"]
+    interval = options["val_check_interval"]
+    if isinstance(interval, int):  # Counted here in optimiser steps, like max_steps.
+        interval = min(interval, options["max_steps"]) * options["accumulate_grad_batches"]
+    # `purge_step` hides what an earlier attempt logged after the checkpoint that this one starts from.
+    logger = TensorBoardLogger(folder.tensorboard, "", "", default_hp_metric=False, purge_step=step + 1)
+    shown = {key: cli.settings[key] for key in ("preset", "seed_everything", "model", "data")}
+    return cli.build_trainer(
+        [Dashboard(shown | {"max_steps": options["max_steps"]}), keeper],
+        plugins=[AtomicCheckpointIO()],
+        logger=[logger],
+        val_check_interval=interval,
+        default_root_dir=folder.path,
+        enable_checkpointing=True,
+    )
+
+
+def _check(trainer: Trainer, learner: MetaLearner, data: EpisodicDataModule, record: dict[str, Any]) -> None:
+    """Find bad input in this one process, before a folder is made or other processes start."""
+    data.trainer = learner.trainer = trainer
+    data.setup("fit")
+    learner.setup("fit")
+    if "val" in data.splits("fit"):
+        provenance.refuse_seen_classes(record["trained_on"], data, "val")
+
+
+def _train(trainer: Trainer, learner: MetaLearner, data: EpisodicDataModule, folder: RunFolder) -> int:
+    try:
+        trainer.fit(learner, data, ckpt_path=folder.last if folder.last.exists() else None)
+    except (Interrupted, SIGTERMException) as stop:
+        if trainer.is_global_zero:
+            print(str(stop) or "Stopped before the first step.", file=sys.stderr)
+        # Lightning's launcher kills a node's first process if one of its children fails.
+        return UNFINISHED if trainer.local_rank == 0 else 0
+    if trainer.is_global_zero:
+        print(f"Finished at step {trainer.global_step}. Next:")
+        print(f"  fewshot test --run_dir {shlex.quote(str(folder.path))}")
+        print(f"  tensorboard --logdir {shlex.quote(str(folder.path))}")
+    return 0

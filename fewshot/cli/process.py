@@ -1,0 +1,35 @@
+"""Process-wide settings, which belong to a command and never to an import."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+import warnings
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large block to the system, and every step would fault its activations in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def quieten_lightning() -> None:
+    """Its start-up notices, and advice that does not apply to episodes, would bury real messages."""
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in (".*LeafSpec", "You're resuming from a checkpoint", "The number of training batches"):
+        warnings.filterwarnings("ignore", message)
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning|jsonargparse")
+
+
+def configure_process() -> None:
+    keep_freed_memory()
+    quieten_lightning()
+    warnings.formatwarning = lambda message, *_, **__: f"fewshot: warning: {message}\n"
+    # A `class_path` may name a file in the working folder, as under `python -m`. Installed modules win.
+    sys.path.append(os.getcwd())

@@ -1,0 +1,63 @@
+"""The base of methods that fit a head on a network's features."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from datamodules import Episode, InputError
+from fewshot.forward import run_network
+from fewshot.learner import MetaLearner
+from fewshot.normalisation import Measured, Normalisation, Running, norm_layers
+from fewshot.task import Outcome, Predictor
+
+
+class EmbeddingLearner(MetaLearner):
+    """Embeds with a network that all tasks share. Subclasses write `adapt_embedded`, on (N, D) features.
+
+    Args:
+        network: A module that maps inputs to features.
+        normalisation: Under `running`, a training task's support and queries share one batch and update
+            the stored statistics, and every prediction uses those. See `MetaLearner` for the others.
+    """
+
+    def __init__(
+        self, network: nn.Module, *, normalisation: Normalisation = "running", **kwargs: Any
+    ) -> None:
+        super().__init__(network, normalisation=normalisation, **kwargs)
+
+    def adapt(self, support_x: Tensor, support_y: Tensor) -> Predictor:
+        embed = self.conditioned(support_x)
+        head = self.adapt_embedded(embed.support_output.flatten(1), support_y)
+        return lambda query_x: head(embed(query_x).flatten(1))
+
+    def meta_loss(self, episode: Episode) -> Outcome:
+        if self.normalisation != "running":
+            return super().meta_loss(episode)
+        features, state = self.training_features(torch.cat([episode.support_x, episode.query_x]))
+        support, queries = features.split([len(episode.support_x), len(episode.query_x)])
+        head = self.adapt_embedded(support, episode.support_y)
+        return self.query_outcome(head(queries), episode.query_y)._replace(state=state)
+
+    def training_features(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Features under the batch's own statistics, and the running statistics that follow from them."""
+        if not any(weight.requires_grad for weight in self.network.parameters()):
+            return self.embed(x), {}  # A frozen network keeps its statistics too.
+        measured = Measured()
+        features = run_network(self.network, x, measured).flatten(1)
+        return features, measured.running_update(self)
+
+    def embed(self, x: Tensor) -> Tensor:
+        """Features under the stored statistics."""
+        return run_network(self.network, x, Running()).flatten(1)
+
+    def shared_embedding(self) -> Predictor | None:
+        return self.embed if self.normalisation == "running" or not norm_layers(self.network) else None
+
+
+def feature_size(network: nn.Module, features: int | None) -> int:
+    """`features`, or else the size that one of this package's networks states."""
+    features = features or getattr(network, "features", None)
+    if not isinstance(features, int):
+        raise InputError("Set `features` to the size of the network's output.")
+    return features

@@ -1,0 +1,78 @@
+"""Scoring the batches of one validation or test."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from datamodules import Batch, Episode
+from fewshot.batching import Plan, choose_plan, map_tasks, running
+from fewshot.scores import Scores
+from fewshot.task import Predictor
+
+if TYPE_CHECKING:
+    from fewshot.learner import MetaLearner
+
+
+@contextmanager
+def _no_graph() -> Iterator[None]:
+    """Lightning evaluates in inference mode, within which no inner gradient could be taken."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Evaluator:
+    """Scores queries after each adaptation step or, without `every_step`, after a thinned set of steps."""
+
+    def __init__(self, learner: "MetaLearner", every_step: bool) -> None:
+        self.learner, self.every_step = learner, every_step
+        self.plan: Plan | None = None
+        self.steps: list[int] = []
+        self.rows: dict[int, list[list[float]]] = {}
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        """The learner's shared embedding, for the loader to apply to each input once."""
+        learner, embedding = self.learner, self.learner.shared_embedding()
+        assert embedding is not None
+        inputs = inputs.to(learner.device, learner.progress.dtype if inputs.is_floating_point() else None)
+        with learner.trainer.precision_plugin.forward_context(), running(learner.device), torch.no_grad():
+            return embedding(inputs)
+
+    def score(self, batch: Batch) -> None:
+        if not len(batch):
+            return
+        with _no_graph():
+            episodes = batch.episodes.to(self.learner.device, self.learner.progress.dtype)
+            batch.episodes = Episode(*(p.clone() if p.is_inference() else p for p in episodes))
+            task = partial(self._curve, batch.embedded)
+            self.plan = self.plan or choose_plan(
+                self.learner, task, batch, tasks_per_chunk=self.learner.tasks_per_chunk, compile=False
+            )
+            self.rows.update(zip(batch.indices, map_tasks(task, batch, self.plan).tolist(), strict=True))
+
+    def _curve(self, embedded: bool, episode: Episode) -> Tensor:
+        """A (scored steps, metrics) table for one task."""
+        support = episode.support_x, episode.support_y
+        predictors = (
+            [self.learner.adapt_embedded(*support)] if embedded else self.learner.adapt_steps(*support)
+        )
+
+        def row(predict: Predictor) -> Tensor:
+            metrics = self.learner.query_outcome(predict(episode.query_x), episode.query_y).metrics
+            return torch.stack(list(metrics.values()))
+
+        rows = {}
+        for step, predict in enumerate(predictors):
+            if self.every_step or step <= 3 or step in (5, 10, 20, 50, 100):
+                rows[step] = row(predict)
+        if step not in rows:
+            rows[step] = row(predict)
+        self.steps = list(rows)
+        return torch.stack(list(rows.values()))
+
+    def finish(self) -> Scores:
+        """Every process's scores together. All processes must call this."""
+        return Scores.gather(self.steps, self.rows)

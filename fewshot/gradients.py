@@ -1,0 +1,111 @@
+"""Inner-loop gradients that work alone, batched, and with autograd switched off outside."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewshot.task import current_settings, task_settings
+
+Loss = Callable[..., Tensor]
+
+
+def gradients_and_loss(
+    loss: Loss, inputs: Sequence[Tensor], count: int, *, differentiable: bool
+) -> tuple[Tensor, ...]:
+    """The gradients of `loss(*inputs)` by its first `count` inputs, followed by its value.
+
+    Unless `differentiable`, the results are constants. An unused input gets a zero gradient.
+    """
+    if not differentiable:
+        inputs = [x.detach() for x in inputs]
+    if current_settings().batched:
+        gradients, value = torch.func.grad_and_value(loss, tuple(range(count)))(*inputs)
+        return (*gradients, value) if differentiable else tuple(x.detach() for x in (*gradients, value))
+    # Plain autograd accepts every module, where torch.func does not.
+    with torch.inference_mode(False), torch.enable_grad():
+        inputs = [x.clone() if x.is_inference() else x for x in inputs]
+        variables = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs[:count]]
+        value = loss(*variables, *inputs[count:])
+        found = torch.autograd.grad(value, variables, create_graph=differentiable, materialize_grads=True)
+    return *found, value if differentiable else value.detach()
+
+
+def recomputed_gradients_and_loss(loss: Loss, inputs: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
+    """The same, differentiable, but keeping only `inputs`: the backward pass runs the step again.
+
+    Memory then grows with an inner step's weights, not its activations. `loss` must take every
+    tensor that needs a gradient as an argument.
+    """
+    return _Recomputed.apply(_Step(loss, count, inputs[0].device), *inputs)
+
+
+class _Step:
+    """One gradient computation, with all that it takes to repeat it exactly."""
+
+    def __init__(self, loss: Loss, count: int, device: torch.device) -> None:
+        self.loss, self.count, self.device = loss, count, device
+        self.settings = current_settings()
+        # A batched task draws no random numbers.
+        self.random_state = None if self.settings.batched else _generator(device).get_state()
+
+    @contextmanager
+    def replay(self) -> Iterator[None]:
+        now = _generator(self.device).get_state()
+        try:
+            if self.random_state is not None:
+                _generator(self.device).set_state(self.random_state)
+            with task_settings(self.settings):
+                yield
+        finally:
+            _generator(self.device).set_state(now)
+
+
+class _Recomputed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(step: _Step, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return gradients_and_loss(step.loss, inputs, step.count, differentiable=False)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.step, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *vectors: Tensor) -> tuple[Tensor | None, ...]:
+        step, inputs = ctx.step, [x.detach() for x in ctx.saved_tensors]
+        needed = [i for i, need in enumerate(ctx.needs_input_grad[1:]) if need]
+
+        def projection(*variables: Tensor) -> Tensor:
+            """v·∇L, whose gradient is the Hessian-vector product."""
+            replaced = dict(zip(needed, variables, strict=True))
+            arguments = [replaced.get(i, x) for i, x in enumerate(inputs)]
+            outputs = gradients_and_loss(step.loss, arguments, step.count, differentiable=True)
+            return torch.stack([(x * v).sum() for x, v in zip(outputs, vectors, strict=True)]).sum()
+
+        with step.replay():
+            *found, _ = gradients_and_loss(
+                projection, [inputs[i] for i in needed], len(needed), differentiable=False
+            )
+        by_position = dict(zip(needed, found, strict=True))
+        return None, *map(by_position.get, range(len(inputs)))
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Within this block, random operations on `device` follow `seed`. The generator is then restored."""
+    generator = _generator(device)
+    before = generator.get_state()
+    try:
+        generator.manual_seed(seed)
+        yield
+    finally:
+        generator.set_state(before)

@@ -1,0 +1,68 @@
+"""Batch statistics and max-pooling of one feature map, with a single backward pass for both."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewshot.kernels.layout import into_channels
+
+_POSITIONS_PER_PASS = 2**14
+
+
+def _mean_and_variance(z: Tensor) -> tuple[Tensor, Tensor]:
+    """The CPU's batch-norm kernel is quick but sums naively, so it gets a few images at a time."""
+    dtype = torch.promote_types(z.dtype, torch.float32)
+    images = max(1, _POSITIONS_PER_PASS // (z.shape[2] * z.shape[3]))
+    parts = z.split(images) if z.device.type == "cpu" else (z,)
+    moments = [torch.batch_norm_update_stats(part.to(dtype), None, None, 0.0) for part in parts]
+    if len(parts) == 1:
+        return moments[0]
+    means, variances = (torch.stack(column) for column in zip(*moments, strict=True))
+    shares = means.new_tensor([len(part) / len(z) for part in parts])
+    mean = shares @ means
+    return mean, shares @ (variances + (means - mean).square())
+
+
+def _positions(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+class _Moments(torch.autograd.Function):
+    """(mean, variance) per channel and, with `pool`, also (2×2 maxima, their positions)."""
+
+    @staticmethod
+    def forward(z: Tensor, pool: bool) -> tuple[Tensor, ...]:
+        return *_mean_and_variance(z), *(F.max_pool2d(z, 2, return_indices=True) if pool else ())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: tuple[Tensor, ...]) -> None:
+        ctx.mark_non_differentiable(*output[3:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(inputs[0], output[0], *output[3:])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None]:
+        z, mean, *where = ctx.saved_tensors
+        by_mean, by_variance = (torch.zeros_like(mean) if g is None else g for g in gradients[:2])
+        count = z.numel() // z.shape[1]
+        slope = by_variance * (2 / count)
+        offset = by_mean / count - slope * mean
+        result = torch.addcmul(offset.to(z.dtype), _positions(z), slope.to(z.dtype))
+        if where and (by_maxima := gradients[2]) is not None:
+            result = result.scatter_add_(1, _positions(where[0]), _positions(by_maxima))
+        return result.unflatten(1, z.shape[2:]).permute(0, 3, 1, 2), None
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int, None], z: Tensor, pool: bool) -> Any:
+        outputs = _Moments.apply(into_channels(z, dims[0], info.batch_size), pool)
+        out_dims = (0, 0, 1, 1)[: len(outputs)]
+        split = (x.unflatten(dim, (info.batch_size, -1)) for x, dim in zip(outputs, out_dims, strict=True))
+        return tuple(split), out_dims
+
+
+def moments_and_pool(z: Tensor, pool: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean and biased variance of each channel of `z`, and `z` itself, 2×2 max-pooled if asked."""
+    mean, variance, *pooled = _Moments.apply(z, pool)
+    return mean, variance, pooled[0] if pool else z

@@ -1,0 +1,328 @@
+"""The base LightningModule: it owns the steps, the metrics and the optimiser of every method."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+
+from datamodules import Batch, Episode, EpisodicDataModule, InputError
+from datamodules.errors import require_at_least, require_one_of
+from fewshot.batching import MetaGradient, Plan, add_values, as_tensors, choose_plan, with_gradient
+from fewshot.evaluation import Evaluator
+from fewshot.forward import Conditioned
+from fewshot.gradients import seeded
+from fewshot.normalisation import NORMALISATIONS, Normalisation, norm_layers
+from fewshot.optimisation import OptimizerName, OuterLoop, Schedule
+from fewshot.recipes import Recorded, describe
+from fewshot.scores import Scores
+from fewshot.task import Outcome, Predictor, Weights, task_loss
+
+CHECKPOINT_FORMAT = 1
+
+
+class DivergedError(InputError):
+    """Training reached a loss or weights that are not finite."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"The loss or the weights were NaN or infinite by step {step}, so training stopped. Checkpoints "
+            "keep the last finite weights. Lower --model.lr or --model.inner_lr, or set "
+            "--trainer.gradient_clip_val."
+        )
+
+
+class MetaLearner(Recorded, LightningModule):
+    """A few-shot method. A subclass writes `adapt` for one task; batching and training come from here.
+
+    Args:
+        network: Any module that maps a batch of inputs to a batch of outputs.
+        normalisation: Where batch norm takes a query's statistics from: the `support` set, the stored
+            `running` ones, or, `transductive`, all the queries together.
+        optimizer: The outer optimiser. Adam's weight decay is decoupled.
+        lr: The outer learning rate.
+        weight_decay: Decay of the weight matrices and filters.
+        schedule: How the outer rate falls over `max_steps`.
+        warmup: The fraction of the run over which the rate first rises.
+        halve_every: Steps between halvings, under the `halving` schedule.
+        compile: Compile the meta-gradient. By default, only small tasks in long runs on a CPU.
+        tasks_per_chunk: How many tasks run together; 1 is a plain loop. By default, set by their size.
+    """
+
+    #: Whether the method accepts float targets.
+    regresses: ClassVar[bool] = True
+    #: Whether the network ends in one output per way or target, rather than in features.
+    needs_head: ClassVar[bool] = False
+    #: Whether the method trains on ordinary mini-batches, rather than on episodes.
+    supervised: ClassVar[bool] = False
+    #: The fraction of training done, for losses that anneal.
+    progress: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        normalisation: Normalisation = "support",
+        optimizer: OptimizerName = "adam",
+        lr: float = 0.001,
+        weight_decay: float = 0.0,
+        schedule: Schedule = "constant",
+        warmup: float = 0.0,
+        halve_every: int = 2000,
+        compile: bool | None = None,
+        tasks_per_chunk: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(network, nn.Module):
+            raise InputError(f"network must be a torch.nn.Module, but is {network!r}.")
+        require_one_of(NORMALISATIONS, normalisation=normalisation)
+        require_at_least(1, tasks_per_chunk=tasks_per_chunk)
+        self.network = network
+        self.normalisation = normalisation
+        self.outer_loop = OuterLoop(optimizer, lr, weight_decay, schedule, warmup, halve_every)
+        self.compile_step, self.tasks_per_chunk = compile, tasks_per_chunk
+        self.register_buffer("progress", torch.zeros(()), persistent=False)
+        #: How training tasks run. It is chosen at the first step, and checkpoints keep it.
+        self.plan: Plan | None = None
+        #: The latest validation or test.
+        self.scores: Scores | None = None
+        #: How the training data's files became inputs.
+        self.preprocessing: dict[str, Any] | None = None
+
+    # What a method writes.
+
+    def adapt(self, support_x: Tensor, support_y: Tensor) -> Predictor:
+        """Learn one task, and return a function from queries to logits or values. Store nothing on `self`."""
+        raise NotImplementedError(f"{type(self).__name__} must define adapt(support_x, support_y).")
+
+    def adapt_steps(self, support_x: Tensor, support_y: Tensor) -> Iterator[Predictor]:
+        """The predictor before adapting and after each step, for a method that takes steps."""
+        yield self.adapt(support_x, support_y)
+
+    def meta_loss(self, episode: Episode) -> Outcome:
+        """One task's training loss: by default, the query loss after adapting."""
+        predict = self.adapt(episode.support_x, episode.support_y)
+        return self.query_outcome(predict(episode.query_x), episode.query_y)
+
+    def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        """The loss of support and query sets alike."""
+        return task_loss(predictions, targets)
+
+    def traces(self, support_x: Tensor, support_y: Tensor) -> dict[str, Tensor]:
+        """Quantities to plot against the adaptation step, by name."""
+        return {}
+
+    def shared_embedding(self) -> Predictor | None:
+        """A map of inputs that is the same in every evaluation task, so that each input needs it once.
+
+        A method that has one defines `adapt_embedded` too.
+        """
+        return None
+
+    def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
+        """`adapt`, for inputs that have been through the network."""
+        raise NotImplementedError
+
+    # What a method can use.
+
+    @property
+    def transductive(self) -> bool:
+        """Whether a query's prediction depends on the other queries."""
+        return self.normalisation == "transductive" and bool(norm_layers(self.network))
+
+    def conditioned(self, support_x: Tensor, weights: Weights | None = None) -> Conditioned:
+        """The network as a function of queries, normalised as `normalisation` says."""
+        return Conditioned(self.network, support_x, self.normalisation, weights)
+
+    def query_outcome(self, predictions: Tensor, targets: Tensor) -> Outcome:
+        """The loss of these predictions, with the metrics that go with it."""
+        metrics = {"loss": self.loss(predictions, targets)}
+        if not targets.is_floating_point():
+            metrics["accuracy"] = (predictions.argmax(-1) == targets).to(predictions.dtype).mean()
+        return Outcome(metrics["loss"], metrics)
+
+    # Checks before the first step.
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.precision in ("16-mixed", "16-true", "bf16-true"):
+            raise InputError("Inner updates need float32. For reduced precision, use bf16-mixed.")
+        if isinstance(data := getattr(self.trainer, "datamodule", None), EpisodicDataModule):
+            self.check(data, stage)
+            if stage == "fit":
+                self.preprocessing = data.preprocessing()
+
+    def check(self, data: EpisodicDataModule, stage: str) -> None:
+        """Raise `InputError` if this learner cannot run that Trainer stage on that data."""
+        name = type(self).__name__
+        if data.eval_size.ways is None and not self.regresses:
+            raise InputError(f"{name} only classifies, and this data is regression. Try MAML or Ridge.")
+        if stage == "fit" and self.supervised != bool(data.supervised_batch):
+            needs = "mini-batches: set" if self.supervised else "episodes: unset"
+            raise InputError(f"{name} trains on {needs} --data.supervised_batch.")
+        for split in data.splits(stage):
+            episode = data.episode(split, 0).to(self.progress.device, self.progress.dtype)
+            try:
+                with torch.no_grad(), seeded(0, self.progress.device):
+                    if split == "train":
+                        # The mean over no queries is NaN, unless the method does without them.
+                        if self.meta_loss(episode).loss.isnan() and not len(episode.query_x):
+                            raise InputError(f"{name} learns from queries: raise --data.train_queries.")
+                    else:
+                        self.loss(self.adapt(*episode[:2])(episode.query_x), episode.query_y)
+            except (RuntimeError, IndexError) as error:
+                raise InputError(
+                    f"{name} cannot run on the {split} split's inputs, of shape {tuple(episode.support_x.shape[1:])}"
+                    f" with {data.size(split).ways or 'no'} classes. Match the network to the data. ({error})"
+                ) from error
+
+    # Training.
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        if not weights:
+            raise InputError(f"{type(self).__name__} has no weight to train. Unfreeze the network.")
+        return self.outer_loop.build(weights)
+
+    def on_train_start(self) -> None:
+        self._steps = self.trainer.max_steps if self.trainer.max_steps > 0 else self._steps_in_epochs()
+        self._meta_gradient: MetaGradient | None = None
+        self._state: dict[str, Tensor] = {}
+        self._state_tasks = 0
+        self._unlogged: list[dict[str, Tensor]] = []
+
+    def _steps_in_epochs(self) -> float:
+        if self.trainer.max_epochs != -1:
+            return self.trainer.estimated_stepping_batches
+        if self.outer_loop.warmup or self.outer_loop.schedule in ("linear", "cosine"):
+            raise InputError("A learning-rate schedule needs a run of known length. Set max_steps.")
+        return math.inf
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        batch.episodes = batch.episodes.to(self.device, self.progress.dtype)
+        self.progress.fill_(self.global_step / self._steps)
+        if self._meta_gradient is None:
+            self.plan = self._training_plan(batch)
+            self._meta_gradient = MetaGradient(self, self.meta_loss, self.plan)
+        gradients, metrics, state = self._meta_gradient(batch)
+        self._state, self._state_tasks = add_values(self._state, state), self._state_tasks + batch.total
+        self._unlogged.append(metrics)
+        self._tasks_per_batch = batch.total
+        # DDP averages over processes, which turns this into the mean over tasks however they are shared.
+        scale = self.trainer.world_size / batch.total
+        return scale * with_gradient(metrics["objective"], gradients, self._meta_gradient.weights)
+
+    def _training_plan(self, batch: Batch) -> Plan:
+        """A resumed run keeps its plan, and with it its rounding, unless told otherwise."""
+        chunk, compiled = self.plan or (None, None)
+        return choose_plan(
+            self,
+            partial(as_tensors, self.meta_loss),
+            batch,
+            steps=self.trainer.max_steps,
+            tasks_per_chunk=self.tasks_per_chunk or chunk,
+            compile=compiled if self.compile_step is None else self.compile_step,
+        )
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = self.outer_loop.rate(self.global_step, self._steps)
+        for name, total in self._sum_over_processes(self._state).items():
+            self.get_buffer(name).copy_(total / self._state_tasks)
+        self._state, self._state_tasks = {}, 0
+
+    def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Lightning declines to clip for a fused optimiser, fearing loss scaling, which is never used here."""
+        if limit := self.trainer.gradient_clip_val:
+            by_value = self.trainer.gradient_clip_algorithm == "value"
+            (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(self.parameters(), limit)
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        """Log means over the steps since the last entry. Only here does a step wait for the device."""
+        step = self.global_step
+        due = step % (self.trainer.log_every_n_steps or math.inf) == 0 or step == self._steps
+        if self._state_tasks or not due:
+            return
+        sums = {name: torch.stack([m[name] for m in self._unlogged]).sum() for name in self._unlogged[0]}
+        tasks, self._unlogged = len(self._unlogged) * self._tasks_per_batch, []
+        means = {name: total.item() / tasks for name, total in self._sum_over_processes(sums).items()}
+        if not math.isfinite(means["objective"]):
+            raise DivergedError(step)
+        self._report("train", means | {"lr": self.outer_loop.rate(step - 1, self._steps)})
+
+    def _sum_over_processes(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.trainer.world_size == 1 or not values:
+            return values
+        flat = self.trainer.strategy.reduce(
+            torch.cat([v.flatten() for v in values.values()]), reduce_op="sum"
+        )
+        parts = flat.split([value.numel() for value in values.values()])
+        return {name: part.view_as(value) for (name, value), part in zip(values.items(), parts, strict=True)}
+
+    def _report(self, prefix: str, scalars: dict[str, float]) -> None:
+        """Log against optimiser steps. The values are already the same on every process."""
+        named = {f"{prefix}/{name}": value for name, value in scalars.items()}
+        # While fitting, Lightning would log against its own count of batches, which drifts on resume.
+        fitting = self.trainer.state.fn == "fit"
+        self.log_dict(
+            {name: torch.tensor(value, dtype=torch.float64) for name, value in named.items()},
+            logger=False if fitting else None,
+            sync_dist=prefix != "train",
+            reduce_fx="max",
+        )
+        if fitting and not self.trainer.sanity_checking:
+            for logger in self.loggers:
+                logger.log_metrics(named, self.global_step)
+
+    # Evaluation.
+
+    def on_validation_start(self) -> None:
+        self._start_evaluation(self.trainer.val_dataloaders)
+
+    def on_test_start(self) -> None:
+        self._start_evaluation(self.trainer.test_dataloaders)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluator.score(batch)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluator.score(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._finish_evaluation("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._finish_evaluation("test")
+
+    def _start_evaluation(self, loader: Any) -> None:
+        self._evaluator = Evaluator(self, every_step=self.trainer.state.fn != "fit")
+        loader.embed = self._evaluator.embed if self.shared_embedding() else None
+
+    def _finish_evaluation(self, prefix: str) -> None:
+        self.scores = self._evaluator.finish()
+        self._report(prefix, self.scores.scalars())
+
+    def on_train_end(self) -> None:
+        self._meta_gradient = None  # Compiled code cannot be copied or pickled with the learner.
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not all(weight.isfinite().all() for weight in self.parameters()):
+            raise DivergedError(self.global_step)
+        checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | {
+            "format": CHECKPOINT_FORMAT,
+            "model": describe(self),
+            "plan": self.plan and self.plan._asdict(),
+            "preprocessing": self.preprocessing,
+            "float64": self.progress.dtype == torch.float64,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record = checkpoint["fewshot"]
+        if record["float64"]:
+            self.double()  # Lightning converts only after loading, which would round the weights.
+        self.plan = record["plan"] and Plan(**record["plan"])
+        self.preprocessing = record["preprocessing"]

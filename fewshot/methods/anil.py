@@ -1,0 +1,53 @@
+"""ANIL: almost no inner loop."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from datamodules import InputError
+from fewshot.embedding import feature_size
+from fewshot.methods.maml import MAML
+from fewshot.task import Predictor
+
+
+class ANIL(MAML):
+    """MAML that adapts only a linear head, so the features are computed once for all inner steps.
+
+        w′ = w − α·∇_w L_support(w ∘ f_θ)
+        (θ, w) ← (θ, w) − β·∇L_query(w′ ∘ f_θ)
+
+    Raghu, Raghu, Bengio and Vinyals, "Rapid Learning or Feature Reuse?", 2020.
+
+    Example:
+        >>> learner = fewshot.ANIL(fewshot.MLP(1), outputs=1, inner_steps=5)
+        >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
+        >>> learner.adapt(x, y)(queries).shape
+        torch.Size([10, 1])
+
+    Args:
+        network: A module that maps inputs to features.
+        outputs: The ways, or the regression targets. The command line takes them from the data.
+        features: The size of the network's output, where the network does not state it.
+    """
+
+    needs_head = False
+
+    def __init__(
+        self, network: nn.Module, *, outputs: int | None = None, features: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(network, **kwargs)
+        if not outputs:
+            raise InputError("Set ANIL's `outputs` to the ways, or to the number of regression targets.")
+        self.head = nn.Linear(feature_size(network, features), outputs)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    @property
+    def adapted_module(self) -> nn.Module:
+        return self.head
+
+    def adapt_steps(self, support_x: Tensor, support_y: Tensor) -> Iterator[Predictor]:
+        embed = self.conditioned(support_x)
+        for head in super().adapt_steps(embed.support_output.flatten(1), support_y):
+            yield lambda query_x, head=head: head(embed(query_x).flatten(1))  # type: ignore[misc]

@@ -1,0 +1,107 @@
+"""In-context learning: a transformer that reads the support set."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from datamodules import InputError
+from datamodules.errors import require_at_least
+from fewshot.embedding import EmbeddingLearner, feature_size
+from fewshot.inner_loop import check_ways
+from fewshot.task import Predictor, one_hot
+
+
+class InContext(EmbeddingLearner):
+    """Predicts in one forward pass, with no weight update.
+
+        support tokens:  sᵢ = A·f(xᵢ) + B·yᵢ,   sᵢ ← layer(sᵢ, attending to s)
+        a query's token: q  = A·f(x),           q  ← layer(q, attending to s)
+        prediction = C·q
+
+    Tokens have no positions, so the support set's order does not matter. Queries attend to the support
+    set alone, never to each other.
+
+    After Mishra et al., "A Simple Neural Attentive Meta-Learner", 2018, with the attention mask of
+    Müller et al., "Transformers Can Do Bayesian Inference", 2022.
+
+    Example:
+        >>> learner = fewshot.InContext(fewshot.MLP(1), outputs=1)
+        >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
+        >>> learner.adapt(x, y)(queries).shape
+        torch.Size([10, 1])
+
+    Args:
+        network: A module that maps inputs to features.
+        outputs: The ways, or the regression targets. The command line takes them from the data.
+        features: The size of the network's output, where the network does not state it.
+        width: The size of a token.
+        layers: Transformer layers.
+        heads: Attention heads in each layer.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        outputs: int | None = None,
+        features: int | None = None,
+        width: int = 64,
+        layers: int = 2,
+        heads: int = 4,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, **kwargs)
+        if not outputs:
+            raise InputError("Set InContext's `outputs` to the ways, or to the number of regression targets.")
+        require_at_least(1, width=width, layers=layers, heads=heads)
+        if width % heads:
+            raise InputError(f"width must be a multiple of heads, but {width} is not one of {heads}.")
+        self.read_input = nn.Linear(feature_size(network, features), width)
+        self.read_target = nn.Linear(outputs, width)
+        self.layers = nn.ModuleList(_Layer(width, heads) for _ in range(layers))
+        self.write = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+
+    def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
+        if support_y.is_floating_point():
+            targets = support_y.reshape(len(support), -1)
+        else:
+            targets = one_hot(support_y, support.dtype)
+            check_ways("InContext", self.read_target.in_features, targets.shape[1])
+        contexts = [self.read_input(support) + self.read_target(targets)]
+        for layer in self.layers[:-1]:
+            contexts.append(layer(contexts[-1], contexts[-1]))
+
+        def predict(queries: Tensor) -> Tensor:
+            tokens = self.read_input(queries)
+            for layer, context in zip(self.layers, contexts, strict=True):
+                tokens = layer(tokens, context)
+            return self.write(tokens)
+
+        return predict
+
+
+class _Layer(nn.Module):
+    """A pre-norm transformer layer in which `tokens` attend to `context`."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+        # Attention starts as a similarity, which spares training the long plateau of finding that out.
+        nn.init.eye_(self.query.weight)
+        nn.init.eye_(self.key.weight)
+
+    def forward(self, tokens: Tensor, context: Tensor) -> Tensor:
+        context = self.norm(context)
+        query, key, value = (
+            x.unflatten(1, (self.heads, -1)).transpose(0, 1)
+            for x in (self.query(self.norm(tokens)), self.key(context), self.value(context))
+        )
+        attention = F.softmax(query @ key.mT / query.shape[-1] ** 0.5, dim=-1)
+        tokens = tokens + self.mix((attention @ value).transpose(0, 1).flatten(1))
+        return tokens + self.feed_forward(tokens)

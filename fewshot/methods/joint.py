@@ -1,0 +1,32 @@
+"""Joint training, then fine-tuning: the baseline for methods that learn a starting point."""
+
+import torch
+
+from datamodules import Episode
+from fewshot.inner_loop import InnerLoopLearner
+from fewshot.task import Outcome
+
+
+class Joint(InnerLoopLearner):
+    """Trains one network on all tasks at once, with no regard for adaptation, and fine-tunes it at test.
+
+        θ ← θ − β·∇L_support∪query(θ)
+
+    It learns the mean of the task family. In classification labels are shuffled per episode, so that
+    mean is uninformative; `SimpleShot` is the strong baseline there.
+
+    The "pretrained" baseline of Finn, Abbeel and Levine, 2017.
+
+    Example:
+        >>> learner = fewshot.Joint(fewshot.MLP(1, 1), inner_steps=10, inner_lr=0.001)
+        >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
+        >>> learner.adapt(x, y)(queries).shape
+        torch.Size([10, 1])
+    """
+
+    def meta_loss(self, episode: Episode) -> Outcome:
+        x, y = (
+            torch.cat([episode.support_x, episode.query_x]),
+            torch.cat([episode.support_y, episode.query_y]),
+        )
+        return self.query_outcome(self.conditioned(x).support_output, y)

@@ -1,0 +1,114 @@
+"""The LSTM meta-learner."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from datamodules import InputError
+from datamodules.errors import require_at_least
+from fewshot.inner_loop import InnerLoopLearner
+from fewshot.task import Weights
+
+
+def log_and_sign(x: Tensor, p: float = 10.0) -> Tensor:
+    """(ln|x| / p, sign x) where |x| > e⁻ᵖ, else (−1, eᵖ·x): values of any size become inputs near 1."""
+    return torch.stack([x.abs().clamp(min=math.exp(-p)).log() / p, (x * math.exp(p)).clamp(-1, 1)])
+
+
+class LSTMMetaLearner(InnerLoopLearner):
+    """An LSTM whose cell state is the network's weights, so that its gates are the update rule.
+
+        hₜ = LSTM(log_and_sign(∇ₜ), log_and_sign(Lₜ))
+        fₜ = W_f·[hₜ, θₜ₋₁, fₜ₋₁] + b_f
+        iₜ = W_i·[hₜ, θₜ₋₁, iₜ₋₁] + b_i
+        θₜ = σ(fₜ)·θₜ₋₁ − σ(iₜ)·∇ₜ
+
+    The network's own weights are the learned θ₀. Every coordinate has its own state and shares the
+    LSTM's weights. The loss and the gradient enter as constants, so there is no second derivative.
+
+    Ravi and Larochelle, "Optimization as a Model for Few-Shot Learning", 2017.
+
+    Example:
+        >>> learner = fewshot.LSTMMetaLearner(fewshot.MLP(1, 1), inner_steps=3)
+        >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
+        >>> learner.adapt(x, y)(queries).shape
+        torch.Size([10, 1])
+
+    Args:
+        network: A module with one output per way, or per regression target.
+        inner_steps: Adaptation steps in training.
+        inner_lr: The input gate's first value, which is the step size that training starts from.
+        hidden: Units in the LSTM's first layer.
+        forget_bias: The forget gate's first bias. Larger values shrink the weights less.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        inner_steps: int = 5,
+        inner_lr: float = 0.011,
+        hidden: int = 20,
+        forget_bias: float = 4.5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, inner_steps=inner_steps, inner_lr=inner_lr, **kwargs)
+        require_at_least(1, hidden=hidden)
+        if not 0 < inner_lr < 1:
+            raise InputError(f"inner_lr is a gate's value and must lie between 0 and 1, but is {inner_lr}.")
+        self.hidden = hidden
+        # Rows of `cell` are the first layer's four gates; rows of the others are (forget, input).
+        self.cell = nn.Linear(4 + hidden, 4 * hidden)
+        self.gates = nn.Linear(hidden + 1, 2)
+        self.gate_recurrence = nn.Parameter(torch.empty(2))
+        for weight in (*self.cell.parameters(), self.gates.weight, self.gate_recurrence):
+            nn.init.uniform_(weight, -0.01, 0.01)
+        self.gates.bias = nn.Parameter(torch.tensor([forget_bias, math.log(inner_lr / (1 - inner_lr))]))
+
+    def descend(self, support_x: Tensor, support_y: Tensor) -> Iterator[Weights]:
+        yield self.initial_weights()
+        yield from (weights for weights, _ in self._unroll(support_x, support_y))
+
+    def traces(self, support_x: Tensor, support_y: Tensor) -> dict[str, Tensor]:
+        """Each gate's 10th, 50th and 90th percentile over the coordinates, at each step."""
+        gates = torch.stack([gates for _, gates in self._unroll(support_x, support_y)]).sort(dim=2).values
+        picks = [int(fraction * (gates.shape[2] - 1)) for fraction in (0.1, 0.5, 0.9)]
+        return {
+            "forget gate (10th, 50th, 90th percentile)": gates[:, 0, picks],
+            "input gate (10th, 50th, 90th percentile)": gates[:, 1, picks],
+        }
+
+    def _unroll(self, x: Tensor, y: Tensor) -> Iterator[tuple[Weights, Tensor]]:
+        """The weights after each step, and the (2, coordinates) gates that made them."""
+        weights, adapting = self.initial_weights(), self.adapting_weights()
+        theta = torch.cat([weight.flatten() for weight in adapting.values()])
+        # Coordinates lie along the last dimension, so that each gate is one contiguous block.
+        hidden = memory = theta.new_zeros(self.hidden, len(theta))
+        gates = theta.new_zeros(2, len(theta))
+        for batch in islice(self.mini_batches(x, y), self.steps):
+            gradients, loss = self.gradients(weights, *batch)
+            gradient = torch.cat([g.flatten() for g in gradients.values()])
+            inputs = torch.cat(
+                [log_and_sign(gradient), log_and_sign(loss[None]).expand(2, len(theta)), hidden]
+            )
+            write, keep, read, candidate = _affine(self.cell, inputs).chunk(4)
+            memory = keep.sigmoid() * memory + write.sigmoid() * candidate.tanh()
+            hidden = read.sigmoid() * memory.tanh()
+            gates = (
+                _affine(self.gates, torch.cat([hidden, theta[None]])) + self.gate_recurrence[:, None] * gates
+            )
+            forget, step_size = opened = gates.sigmoid()
+            theta = forget * theta - step_size * gradient
+            parts = theta.split([weight.numel() for weight in adapting.values()])
+            weights = weights | {
+                n: part.view_as(w) for (n, w), part in zip(adapting.items(), parts, strict=True)
+            }
+            yield weights, opened
+
+
+def _affine(layer: nn.Linear, columns: Tensor) -> Tensor:
+    return torch.addmm(layer.bias[:, None], layer.weight, columns)

@@ -1,0 +1,95 @@
+"""Matching networks."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from datamodules.errors import require_at_least, require_one_of
+from fewshot.embedding import EmbeddingLearner, feature_size
+from fewshot.task import Predictor, one_hot, squared_distances
+
+
+class MatchingNetwork(EmbeddingLearner):
+    """Classifies by attention over the support examples.
+
+        aᵢ(x) = softmaxᵢ(similarity(f(x), g(xᵢ)) / τ)
+        P(k | x) = Σ aᵢ(x) over the support examples of class k
+
+    The logits are log P. With full context embeddings, g adds a bidirectional LSTM's reading of the
+    support set, and f is refined by an LSTM that attends to g; the order of the support set then matters.
+
+    Vinyals, Blundell, Lillicrap, Kavukcuoglu and Wierstra, "Matching Networks for One Shot Learning", 2016.
+
+    Example:
+        >>> learner = fewshot.MatchingNetwork(fewshot.MLP(40), full_context=True)
+        >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
+        >>> learner.adapt(x, y)(queries).shape
+        torch.Size([75, 5])
+
+    Args:
+        network: A module that maps inputs to features.
+        distance: The similarity is the cosine, or minus the squared Euclidean distance.
+        temperature: τ. Cosines span only [−1, 1], so they need a small one to give a sharp attention.
+        full_context: Whether embeddings depend on the whole support set.
+        context_steps: How often the query's LSTM attends to the support set.
+        features: The size of the network's output, where the network does not state it.
+    """
+
+    regresses = False
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        distance: Literal["cosine", "euclidean"] = "cosine",
+        temperature: float = 0.1,
+        full_context: bool = False,
+        context_steps: int = 3,
+        features: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, **kwargs)
+        require_one_of(("cosine", "euclidean"), distance=distance)
+        require_at_least(1e-9, temperature=temperature)
+        require_at_least(1, context_steps=context_steps)
+        self.distance, self.temperature = distance, temperature
+        self.context = _FullContext(feature_size(network, features), context_steps) if full_context else None
+
+    def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
+        keys = self.context.read_support(support) if self.context else support
+        # 0 where an example is of the class and −∞ elsewhere, to sum attention in log space.
+        membership = one_hot(support_y, support.dtype).log()
+
+        def predict(queries: Tensor) -> Tensor:
+            queries = self.context.refine_queries(queries, keys) if self.context else queries
+            log_attention = (self._similarity(queries, keys) / self.temperature).log_softmax(1)
+            return (log_attention[:, :, None] + membership).logsumexp(1)
+
+        return predict
+
+    def _similarity(self, queries: Tensor, keys: Tensor) -> Tensor:
+        if self.distance == "cosine":
+            return F.normalize(queries, dim=1) @ F.normalize(keys, dim=1).T
+        return -squared_distances(queries, keys)
+
+
+class _FullContext(nn.Module):
+    def __init__(self, features: int, steps: int) -> None:
+        super().__init__()
+        self.support_lstm = nn.LSTM(features, features, bidirectional=True)
+        self.query_lstm = nn.LSTMCell(2 * features, features)
+        self.steps = steps
+
+    def read_support(self, support: Tensor) -> Tensor:
+        forward, backward = self.support_lstm(support)[0].chunk(2, dim=1)
+        return support + forward + backward
+
+    def refine_queries(self, queries: Tensor, keys: Tensor) -> Tensor:
+        reading, state = keys.mean(0).expand_as(queries), None
+        for _ in range(self.steps):
+            state = self.query_lstm(torch.cat([queries, reading], dim=1), state)
+            refined = queries + state[0]
+            reading = (refined @ keys.T).softmax(1) @ keys
+        return refined

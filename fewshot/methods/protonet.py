@@ -1,0 +1,40 @@
+"""Prototypical networks."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from datamodules.errors import require_at_least
+from fewshot.embedding import EmbeddingLearner
+from fewshot.task import Predictor, class_means, squared_distances
+
+
+class ProtoNet(EmbeddingLearner):
+    """Classifies by the distance to each class's mean embedding.
+
+        c_k = mean of f(x) over the support examples of class k
+        logit_k(x) = −‖f(x) − c_k‖² / τ
+
+    Snell, Swersky and Zemel, "Prototypical Networks for Few-shot Learning", 2017.
+
+    Example:
+        >>> learner = fewshot.ProtoNet(fewshot.MLP(40))
+        >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
+        >>> learner.adapt(x, y)(queries).shape
+        torch.Size([75, 5])
+
+    Args:
+        network: A module that maps inputs to features.
+        temperature: τ. Wide features train much faster with distances divided down.
+    """
+
+    regresses = False
+
+    def __init__(self, network: nn.Module, *, temperature: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(network, **kwargs)
+        require_at_least(1e-9, temperature=temperature)
+        self.temperature = temperature
+
+    def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
+        prototypes = class_means(support, support_y)
+        return lambda queries: -squared_distances(queries, prototypes) / self.temperature

@@ -1,0 +1,79 @@
+"""SimpleShot."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from datamodules import Episode, InputError
+from datamodules.errors import require_at_least
+from fewshot.embedding import EmbeddingLearner, feature_size
+from fewshot.task import Outcome, Predictor, class_means, squared_distances
+
+_CENTRE_MOMENTUM = 0.02
+
+
+class SimpleShot(EmbeddingLearner):
+    """Trains an ordinary classifier on all training classes, then uses the nearest class mean.
+
+        z(x) = (f(x) − μ) / ‖f(x) − μ‖        μ is a running mean of the training features
+        logit_k(x) = −‖z(x) − mean of z over class k‖² / τ
+
+    There is no meta-learning, which makes it the baseline to beat. The DataModule needs
+    `supervised_batch`. `fewshot fit --init_from` starts another method from its network.
+
+    Wang, Chao, Weinberger and van der Maaten, "SimpleShot: Revisiting Nearest-Neighbor Classification
+    for Few-Shot Learning", 2019.
+
+    Example:
+        >>> learner = fewshot.SimpleShot(fewshot.MLP(40), classes=64)
+        >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
+        >>> learner.adapt(x, y)(queries).shape
+        torch.Size([75, 5])
+
+    Args:
+        network: A module that maps inputs to features.
+        classes: The number of training classes. The command line takes it from the data.
+        features: The size of the network's output, where the network does not state it.
+        temperature: τ, which changes the loss and the confidences but no predicted class.
+        label_smoothing: Smoothing of the training labels.
+    """
+
+    regresses = False
+    supervised = True
+    centre: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        classes: int | None = None,
+        features: int | None = None,
+        temperature: float = 0.1,
+        label_smoothing: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, **kwargs)
+        if not classes:
+            raise InputError(
+                "SimpleShot needs the number of training `classes`, and --data.supervised_batch."
+            )
+        require_at_least(1e-9, temperature=temperature)
+        require_at_least(0, label_smoothing=label_smoothing)
+        self.temperature, self.label_smoothing = temperature, label_smoothing
+        self.classifier = nn.Linear(feature_size(network, features), classes)
+        self.register_buffer("centre", torch.zeros(self.classifier.in_features))
+
+    def meta_loss(self, episode: Episode) -> Outcome:
+        features, state = self.training_features(episode.support_x)
+        logits = self.classifier(features)
+        loss = F.cross_entropy(logits, episode.support_y, label_smoothing=self.label_smoothing)
+        state["centre"] = self.centre + _CENTRE_MOMENTUM * (features.mean(0) - self.centre)
+        return Outcome(loss, self.query_outcome(logits, episode.support_y).metrics, state)
+
+    def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
+        means = class_means(F.normalize(support - self.centre), support_y)
+        return lambda queries: (
+            -squared_distances(F.normalize(queries - self.centre), means) / self.temperature
+        )

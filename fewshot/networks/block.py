@@ -1,0 +1,51 @@
+"""Convolution, batch norm and pooling: the unit of Conv4 and ResNet-12."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewshot.kernels.convolution import convolve
+from fewshot.kernels.moments import moments_and_pool
+from fewshot.normalisation import Moments, Statistics, current_statistics, normalise
+
+
+class ConvBlock(nn.Module):
+    """A 3×3 convolution, batch norm and, optionally, 2×2 max-pooling.
+
+    Inside a learner it takes a faster route to the same function; `fused = False` turns that off.
+    The convolution has no bias, because batch norm would subtract it.
+    """
+
+    fused = True
+
+    def __init__(self, inputs: int, filters: int, stride: int = 1, pool: bool = False) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, filters, 3, stride, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(filters)
+        self.stride, self.pool = stride, pool
+
+    def forward(self, x: Tensor) -> Tensor:
+        statistics = current_statistics()
+        if statistics is not None and self.fused and not torch.compiler.is_exporting():
+            return self._fused(x, statistics)
+        x = self.norm(self.conv(x))
+        return F.max_pool2d(x, 2) if self.pool else x
+
+    def _fused(self, x: Tensor, statistics: Statistics) -> Tensor:
+        """Pool first, and normalise a quarter of the values.
+
+        A maximum commutes with a positive scale, so a channel's sign moves into its filter.
+        """
+        norm, weight = self.norm, self.conv.weight
+        sign = torch.where(norm.weight < 0, -1, 1) if self.pool else None
+        z = convolve(x, weight if sign is None else weight * sign[:, None, None, None], self.stride)
+
+        def signed(values: Tensor) -> Tensor:
+            return values if sign is None else values * sign
+
+        if (given := statistics.given(norm.running_mean, norm.running_var)) is None:
+            mean, variance, z = moments_and_pool(z, self.pool)
+            statistics.record(Moments(signed(mean), variance))
+        else:
+            mean, variance, z = signed(given.mean), given.variance, F.max_pool2d(z, 2) if self.pool else z
+        return normalise(z, Moments(mean, variance), signed(norm.weight), norm.bias, norm.eps)

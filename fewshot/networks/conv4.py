@@ -1,0 +1,71 @@
+"""The four-block convolutional network of Vinyals et al. (2016)."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor, nn
+
+from datamodules import InputError
+from datamodules.errors import require_at_least, require_one_of
+from fewshot.networks.block import ConvBlock
+from fewshot.recipes import Recorded
+
+
+class Conv4(Recorded, nn.Module):
+    """Four blocks of convolution, batch norm and ReLU, each halving the image.
+
+    Args:
+        input_shape: Channels, height and width. The command line takes them from the data.
+        outputs: The size of the linear head, or null to end at the features.
+        filters: Channels in each block.
+        strided: Halve by a stride of 2, which is far cheaper, rather than by max-pooling.
+        average: Average the last map over space, rather than flatten it.
+        init: PyTorch's default, or Xavier-uniform, for the convolutions and the head.
+        head_std: Draw the head's weights from a normal of this deviation instead. 0 starts MAML quickly.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int] | None = None,
+        outputs: int | None = None,
+        filters: int = 64,
+        strided: bool = False,
+        average: bool = False,
+        init: Literal["torch", "xavier"] = "torch",
+        head_std: float | None = None,
+    ) -> None:
+        super().__init__()
+        require_at_least(1, filters=filters, outputs=outputs)
+        require_at_least(0, head_std=head_std)
+        require_one_of(("torch", "xavier"), init=init)
+        channels, *sides = image_shape(input_shape, smallest=1 if strided else 16)
+        height, width = (-(-side // 16) if strided else side // 16 for side in sides)
+        self.average = average
+        self.features = filters if average else filters * height * width
+        self.blocks = nn.ModuleList(
+            ConvBlock(inputs, filters, stride=2 if strided else 1, pool=not strided)
+            for inputs in (channels, filters, filters, filters)
+        )
+        self.head = nn.Linear(self.features, outputs) if outputs else nn.Identity()
+        for layer in self.modules():
+            if init == "xavier" and isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+        if isinstance(self.head, nn.Linear):
+            nn.init.zeros_(self.head.bias)
+            if head_std is not None:
+                nn.init.normal_(self.head.weight, std=head_std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x).relu()
+        return self.head(x.mean((2, 3)) if self.average else x.flatten(1))
+
+
+def image_shape(input_shape: Sequence[int] | None, smallest: int) -> Sequence[int]:
+    """`input_shape`, if it is that of an image with sides of at least `smallest`."""
+    if input_shape is None or len(input_shape) != 3 or min(input_shape[1:]) < smallest:
+        raise InputError(
+            f"This network needs input_shape = (channels, height, width), with sides of at least {smallest}, "
+            f"but got {input_shape}. For vectors, use fewshot.MLP."
+        )
+    return input_shape

@@ -1,0 +1,91 @@
+"""Pretrained image backbones from timm."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from datamodules import InputError
+from fewshot.recipes import Recorded
+
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+
+_weights_follow = ContextVar("weights_follow", default=False)
+
+
+@contextmanager
+def weights_to_follow() -> Iterator[None]:
+    """Build backbones without downloading, because a checkpoint is about to supply their weights."""
+    token = _weights_follow.set(True)
+    try:
+        yield
+    finally:
+        _weights_follow.reset(token)
+
+
+class Pretrained(Recorded, nn.Module):
+    """A timm model's pooled features. It takes images in [0, 1], and resizes and standardises them itself.
+
+    Args:
+        name: Any timm model, such as `resnet18.a1_in1k`.
+        outputs: The size of a new linear head, or null to end at the features.
+        frozen: Keep the backbone's weights as they are, in training and in adaptation.
+        size: The side that images are resized to.
+        pretrained: Start from the published weights, rather than random ones.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(
+        self,
+        name: str = DEFAULT_BACKBONE,
+        outputs: int | None = None,
+        frozen: bool = True,
+        size: int = 224,
+        pretrained: bool = True,
+    ) -> None:
+        super().__init__()
+        self.frozen, self.size = frozen, size
+        self.backbone = _create(name, size, pretrained and not _weights_follow.get())
+        self.backbone.requires_grad_(not frozen)
+        for buffer, key in (("mean", "mean"), ("deviation", "std")):
+            values: Sequence[float] = self.backbone.pretrained_cfg[key]
+            self.register_buffer(buffer, torch.tensor(values).view(-1, 1, 1))
+        try:
+            with torch.no_grad():
+                self.features = self.backbone.eval()(torch.zeros(1, len(self.mean), size, size)).shape[1]
+        except (AssertionError, RuntimeError) as error:
+            raise InputError(
+                f"{name} cannot take images of side {size}: {error}. Set another size."
+            ) from error
+        self.head = nn.Linear(self.features, outputs) if outputs else nn.Identity()
+        if isinstance(self.head, nn.Linear):
+            nn.init.zeros_(self.head.weight)
+            nn.init.zeros_(self.head.bias)
+        self.backbone.train()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2:] != (self.size, self.size):
+            x = F.interpolate(x, (self.size, self.size), mode="bilinear")
+        return self.head(self.backbone((x - self.mean) / self.deviation))
+
+
+def _create(name: str, size: int, pretrained: bool) -> Any:
+    import timm  # It takes a second to import, which other runs should not pay.
+
+    if not timm.is_model(name):
+        raise InputError(f"timm has no model called {name!r}. `timm.list_pretrained()` lists them.")
+    try:
+        config = timm.get_pretrained_cfg(name)
+        options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+    except Exception as error:  # The hub's client has exceptions of its own.
+        raise InputError(
+            f"Cannot load {name} ({type(error).__name__}: {error}). Check the name and the connection to "
+            "huggingface.co, or copy its cache (HF_HOME) from a machine that has the model."
+        ) from error

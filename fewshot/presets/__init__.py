@@ -1,0 +1,87 @@
+"""Named settings, composed from the YAML files beside this one.
+
+An entry is merged over the entries that it lists under `extends`. Those named `<data>-<method>` extend
+`data/<data>` and `method/<method>` without saying so. Beside a `class_path`, other keys are its arguments.
+"""
+
+import difflib
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from datamodules import InputError
+
+Entry = dict[str, Any]
+
+_FILES = ("parts", "sinusoid", "subspace", "omniglot", "mini-imagenet", "own-data", "paper")
+_PARTS = ("data/", "method/", "part/")
+
+
+@cache
+def _entries() -> dict[str, Entry]:
+    documents = (yaml.safe_load((files(__name__) / f"{file}.yaml").read_bytes()) for file in _FILES)
+    return {name: entry or {} for document in documents for name, entry in document.items()}
+
+
+def names() -> list[str]:
+    """Every preset."""
+    return [name for name in _entries() if not name.startswith(_PARTS)]
+
+
+def settings(name: str) -> Entry:
+    """A preset as LightningCLI configuration."""
+    entry = _composed(_known(name))
+    return {key: _spelled_out(entry[key]) for key in ("model", "data", "trainer")}
+
+
+def about(name: str) -> str:
+    """A line on what the preset runs."""
+    return _composed(_known(name))["about"]
+
+
+def deviations(name: str) -> list[str]:
+    """How a `paper/` preset differs from its authors' code."""
+    return _composed(_known(name)).get("deviations", [])
+
+
+def _known(name: str) -> str:
+    if name in names():
+        return name
+    data, _, method = name.rpartition("-")
+    if data in ("sinusoid", "table-regression") and f"method/{method}" in _entries():
+        regress = [other.rpartition("-")[2] for other in names() if other.startswith("sinusoid-")]
+        raise InputError(
+            f"{method} only classifies, and cannot do regression. These can: {', '.join(regress)}."
+        )
+    nearest = difflib.get_close_matches(name.lower(), names(), n=1, cutoff=0)[0]
+    raise InputError(
+        f"There is no preset {name!r}. Did you mean {nearest}? `fewshot presets` lists them all."
+    )
+
+
+def _composed(name: str) -> Entry:
+    entry = _entries()[name]
+    data, _, method = name.rpartition("-")
+    bases = [] if "/" in name else [f"data/{data}", f"method/{method}"]
+    result: Entry = {}
+    for layer in [*map(_composed, [*bases, *entry.get("extends", [])]), entry]:
+        listed = [*result.get("deviations", []), *layer.get("deviations", [])]
+        result = _merged(result, layer) | {"deviations": listed}
+    return result
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    if "class_path" in base and over.get("class_path", base["class_path"]) != base["class_path"]:
+        return over
+    return base | {key: _merged(base.get(key), value) for key, value in over.items()}
+
+
+def _spelled_out(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    rest = {key: _spelled_out(item) for key, item in value.items() if key != "class_path"}
+    return {"class_path": value["class_path"], "init_args": rest} if "class_path" in value else rest

@@ -1,0 +1,17 @@
+method/maml: {about: "MAML, with second derivatives", model: {class_path: fewshot.MAML}}
+method/fomaml: {about: First-order MAML, model: {class_path: fewshot.FOMAML}}
+method/reptile: {about: Reptile, model: {class_path: fewshot.Reptile}}
+method/joint: {about: "Joint training, then fine-tuning (baseline)", model: {class_path: fewshot.Joint}}
+method/metasgd: {about: "Meta-SGD: a learned rate for each weight", model: {class_path: fewshot.MetaSGD}}
+method/anil: {about: "ANIL: only the head adapts", model: {class_path: fewshot.ANIL}}
+method/mamlpp: {about: "MAML++: per-step rates and a multi-step loss", model: {class_path: fewshot.MAMLPlusPlus}}
+method/lstm: {about: LSTM meta-learner, model: {class_path: fewshot.LSTMMetaLearner}}
+method/protonet: {about: Prototypical networks, model: {class_path: fewshot.ProtoNet}}
+method/matching: {about: Matching networks, model: {class_path: fewshot.MatchingNetwork}}
+method/ridge: {about: Closed-form ridge head (R2-D2), model: {class_path: fewshot.Ridge}}
+method/logistic: {about: Logistic-regression head, model: {class_path: fewshot.Logistic}}
+method/incontext: {about: A transformer that reads the support set, model: {class_path: fewshot.InContext}}
+method/simpleshot:
+  about: "Supervised training, then the nearest class mean (baseline)"
+  model: {class_path: fewshot.SimpleShot}
+  data: {supervised_batch: 64, tasks_per_step: 1}

@@ -1,0 +1,101 @@
+"""What the code of one task can ask about it, and what it hands back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from datamodules import InputError
+
+Predictor = Callable[[Tensor], Tensor]
+Weights = dict[str, Tensor]
+
+
+class Outcome(NamedTuple):
+    """What one training task gives the outer loop.
+
+    Attributes:
+        loss: The scalar whose gradient, averaged over tasks, updates the learner.
+        metrics: Scalars to average and log under `train/`.
+        state: New values for the learner's buffers, by name. Every task of a step starts from the
+            same buffers, and the mean of what they return is stored.
+    """
+
+    loss: Tensor
+    metrics: Mapping[str, Tensor] = MappingProxyType({})
+    state: Mapping[str, Tensor] = MappingProxyType({})
+
+
+class TaskSettings(NamedTuple):
+    """Constants that a task cannot read from its tensors while it is batched with others.
+
+    Attributes:
+        ways: The number of classes, if known.
+        batched: Whether the task runs under `torch.func.vmap`.
+        autocast: The reduced precision that networks run in. All else keeps the weights' precision.
+    """
+
+    ways: int | None = None
+    batched: bool = False
+    autocast: torch.dtype | None = None
+
+
+_settings = ContextVar("task_settings", default=TaskSettings())  # noqa: B039
+current_settings = _settings.get
+
+
+@contextmanager
+def task_settings(settings: TaskSettings) -> Iterator[None]:
+    token = _settings.set(settings)
+    try:
+        yield
+    finally:
+        _settings.reset(token)
+
+
+def count_ways(support_y: Tensor) -> int:
+    """The number of classes that the support labels span. Unlike `max()`, it works in a batched task."""
+    if ways := current_settings().ways:
+        return ways
+    present = support_y.unique().tolist()
+    if (
+        support_y.is_floating_point()
+        or support_y.ndim != 1
+        or not present
+        or present != [*range(len(present))]
+    ):
+        raise InputError(
+            "Support labels must be a vector of integers from 0 to ways - 1, with an example of each. "
+            f"These have type {support_y.dtype}, shape {tuple(support_y.shape)} and values {present[:10]}."
+        )
+    return len(present)
+
+
+def one_hot(support_y: Tensor, dtype: torch.dtype) -> Tensor:
+    """Support labels as an (examples, ways) matrix."""
+    return (support_y[:, None] == torch.arange(count_ways(support_y), device=support_y.device)).to(dtype)
+
+
+def class_means(features: Tensor, support_y: Tensor) -> Tensor:
+    """The (ways, features) mean of each class's rows. Classes may differ in size."""
+    members = one_hot(support_y, features.dtype)
+    return (members / members.sum(0)).T @ features
+
+
+def squared_distances(queries: Tensor, points: Tensor) -> Tensor:
+    """‖query − point‖² for every pair, without forming the differences."""
+    centre = points.mean(0).detach()  # Centring keeps the expansion accurate far from the origin.
+    queries, points = queries - centre, points - centre
+    return queries.square().sum(1, keepdim=True) - 2 * queries @ points.T + points.square().sum(1)
+
+
+def task_loss(predictions: Tensor, targets: Tensor) -> Tensor:
+    """Mean squared error for float targets, and mean cross-entropy for integer labels."""
+    if targets.is_floating_point():
+        return (predictions - targets.reshape(predictions.shape)).square().mean()
+    return F.cross_entropy(predictions, targets.long())
