@@ -1,80 +1,19 @@
-"""How the tasks of a step run: together under `vmap`, in chunks, one by one, or compiled.
-
-This is decided here and nowhere else, from the model and the shapes alone, never from timings.
-It changes no answer beyond rounding.
-"""
+"""Running the tasks of a step as a `Plan` says: together under `vmap`, in chunks, or one by one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from datamodules import Batch, Episode
-from fewshot.compilation import compile_function
+from fewshot.compilation import capture
 from fewshot.gradients import seeded
-from fewshot.task import Outcome, TaskSettings, task_settings
+from fewshot.plan import Plan
+from fewshot.task import Outcome, running
 
 T = TypeVar("T")
 Sums = tuple[list[Tensor], dict[str, Tensor], dict[str, Tensor]]
-
-# A task's size is its inputs, at the activations that each one becomes, plus its weights.
-_ACTIVATIONS_PER_INPUT = 32
-_CHUNK_BUDGET = {"cpu": 2**23, "cuda": 2**29}
-# Compiling pays where Python, not arithmetic, takes the time, and only over a long run.
-_LARGEST_COMPILED_TASK = 2**15
-_SHORTEST_COMPILED_RUN = 20_000
-
-
-class Plan(NamedTuple):
-    """Up to `tasks_per_chunk` tasks run together. One at a time is a plain loop, with no `vmap`."""
-
-    tasks_per_chunk: int = 1
-    compiled: bool = False
-
-
-def choose_plan(
-    learner: nn.Module,
-    task: Callable[[Episode], Any],
-    batch: Batch,
-    *,
-    steps: int = 0,
-    tasks_per_chunk: int | None = None,
-    compile: bool | None = None,
-) -> Plan:
-    """The plan for running `task` on batches like this one for `steps` steps, unless overridden."""
-    device = batch.episodes.support_x.device.type
-    inputs = batch.episodes.support_x[0].numel() + batch.episodes.query_x[0].numel()
-    size = inputs if batch.embedded else inputs * _ACTIVATIONS_PER_INPUT
-    size += 0 if batch.embedded else sum(weight.numel() for weight in learner.parameters())
-    if tasks_per_chunk is None:
-        tasks_per_chunk = max(1, _CHUNK_BUDGET.get(device, _CHUNK_BUDGET["cpu"]) // size)
-    if compile is None:
-        compile = device == "cpu" and size <= _LARGEST_COMPILED_TASK and steps >= _SHORTEST_COMPILED_RUN
-    if (tasks_per_chunk > 1 or compile) and not _can_batch(task, batch):
-        return Plan()
-    return Plan(tasks_per_chunk, compile)
-
-
-def _can_batch(task: Callable[[Episode], Any], batch: Batch) -> bool:
-    """`vmap` refuses dropout, branches on data and some layers. A real fault shows again in the loop."""
-    try:
-        with running(batch.episodes.support_x.device, batch.ways, batched=True):
-            torch.func.vmap(task)(batch.episodes.select(slice(1)))
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:
-        return False
-    return True
-
-
-@contextmanager
-def running(device: torch.device, ways: int | None = None, batched: bool = False) -> Iterator[None]:
-    """The surroundings of a task. Autocast is held back for networks, so updates and solvers stay exact."""
-    reduced = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    with task_settings(TaskSettings(ways, batched, reduced)), torch.autocast(device.type, enabled=False):
-        yield
 
 
 def _chunks(batch: Batch, plan: Plan) -> Iterator[tuple[Episode, int]]:
@@ -115,13 +54,13 @@ class MetaGradient:
 
     def __init__(self, learner: nn.Module, meta_loss: Callable[[Episode], Outcome], plan: Plan) -> None:
         self.task = lambda episode: as_tensors(meta_loss, episode)
-        self.plan = plan
+        self.learner, self.plan = learner, plan
         self.weights = [weight for weight in learner.parameters() if weight.requires_grad]
         self._tensors = [*learner.parameters(), *learner.buffers()]
-        self._compiled: dict[int, Callable[..., Sums]] = {}
+        self._graphs: dict[tuple[Any, ...], Callable[..., Sums]] = {}
 
     def __call__(self, batch: Batch) -> Sums:
-        run = self._run_compiled if self.plan.compiled else self._run
+        run = self._run if self.plan.mode == "eager" else self._run_graph
         chunks = (run(episodes, seed, batch) for episodes, seed in _chunks(batch, self.plan))
         gradients, metrics, state = next(chunks)
         for more_gradients, more_metrics, more_state in chunks:
@@ -138,13 +77,19 @@ class MetaGradient:
         )
         return list(gradients), metrics, state
 
-    def _run_compiled(self, episodes: Episode, seed: int, batch: Batch) -> Sums:
+    def _run_graph(self, episodes: Episode, seed: int, batch: Batch) -> Sums:
         tasks, inputs = len(episodes.support_x), [*self._tensors, *(part.contiguous() for part in episodes)]
-        if tasks not in self._compiled:
-            self._compiled[tasks] = compile_function(
-                lambda *x: self._run(Episode(*x[-4:]), seed, batch), inputs
+        # A trace holds the settings as constants, and a callback may change one, such as `inner_lr`.
+        settings = (
+            v for k, v in vars(self.learner).items() if k[0] != "_" and isinstance(v, int | float | str)
+        )
+        if (key := (tasks, *settings)) not in self._graphs:
+            self._graphs[key] = capture(
+                lambda *tensors: self._run(Episode(*tensors[-4:]), seed, batch),
+                inputs,
+                self.plan.mode == "compiled",
             )
-        return self._compiled[tasks](*inputs)
+        return self._graphs[key](*inputs)
 
 
 def add_values(total: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tensor]:

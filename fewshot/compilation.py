@@ -1,31 +1,22 @@
-"""Turning a function that takes gradients into one compiled forward graph."""
+"""Turning a function that takes gradients into one flat graph of operations."""
 
-import os
+import copy
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from datamodules.cache import cache_folder
 
-
-def compile_function(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    """Trace `function`, with the backward passes inside it, and compile the trace for these shapes.
+def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: bool) -> Callable[..., Any]:
+    """Trace `function`, with the backward passes inside it, for these shapes, and perhaps compile the trace.
 
     `torch.compile` alone would drop the higher-order graph. After tracing there is none left to drop.
-    Without a C++ compiler the trace runs as it is.
     """
-    # Inductor's default cache is in the temporary folder, which cluster jobs do not keep.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
-    # These imports take seconds, which only compiled runs should pay.
-    from torch._inductor import compile as inductor
-    from torch._inductor.cpp_builder import get_cpp_compiler
-    from torch._inductor.exc import InvalidCxxCompiler
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.utils._pytree import tree_flatten, tree_unflatten
-
     structures = []
 
     def flat(*tensors: Tensor) -> list[Tensor]:
@@ -36,19 +27,28 @@ def compile_function(function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
     graph = make_fx(flat)(*inputs)
     graph.graph.eliminate_dead_code()
     graph.recompile()
-    device = inputs[0].device.type
-    run: Any = graph
-    try:
-        if device == "cpu":
-            get_cpp_compiler()
-        with torch.no_grad(), torch.autocast(device, enabled=False):
-            options = {"triton.cudagraphs": device == "cuda"}
-            run = inductor(graph, [x.detach() for x in inputs], options)
-    except InvalidCxxCompiler:
-        warnings.warn("No C++ compiler was found, so the traced step runs uncompiled.", stacklevel=2)
+    plain = partial(torch.autocast, inputs[0].device.type, enabled=False)
+    with torch.no_grad(), plain():
+        run = _compiled(graph, [x.detach() for x in inputs]) if compile else graph
 
     def call(*tensors: Tensor) -> Any:
-        with torch.no_grad(), torch.autocast(device, enabled=False):
+        with torch.no_grad(), plain():
             return tree_unflatten(run(*tensors), structures[0])
 
     return call
+
+
+def _compiled(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    # These imports take seconds, which only compiled runs should pay.
+    from torch._inductor import compile as inductor
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InductorError, InvalidCxxCompiler
+
+    try:
+        if not inputs[0].is_cuda:
+            get_cpp_compiler()  # Inductor itself would notice only after most of its work.
+        return inductor(copy.deepcopy(graph), inputs, {"triton.cudagraphs": inputs[0].is_cuda})
+    except (InductorError, InvalidCxxCompiler) as error:
+        cause = str(error).strip().splitlines()[0]
+        warnings.warn(f"The step could not be compiled, so it runs as a trace. ({cause})", stacklevel=2)
+        return graph

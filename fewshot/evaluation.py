@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from datamodules import Batch, Episode
-from fewshot.batching import Plan, choose_plan, map_tasks, running
+from fewshot.batching import map_tasks
+from fewshot.plan import Plan, choose_plan
 from fewshot.scores import Scores
-from fewshot.task import Predictor
+from fewshot.task import Predictor, running
 
 if TYPE_CHECKING:
     from fewshot.learner import MetaLearner

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from datamodules import Batch, Episode, EpisodicDataModule, InputError
 from datamodules.errors import require_at_least, require_one_of
-from fewshot.batching import MetaGradient, Plan, add_values, as_tensors, choose_plan, with_gradient
+from fewshot.batching import MetaGradient, add_values, as_tensors, with_gradient
 from fewshot.evaluation import Evaluator
 from fewshot.forward import Conditioned
 from fewshot.gradients import seeded
 from fewshot.normalisation import NORMALISATIONS, Normalisation, norm_layers
 from fewshot.optimisation import OptimizerName, OuterLoop, Schedule
+from fewshot.plan import Plan, choose_plan
 from fewshot.recipes import Recorded, describe
 from fewshot.scores import Scores
 from fewshot.task import Outcome, Predictor, Weights, task_loss
@@ -48,7 +49,7 @@ class MetaLearner(Recorded, LightningModule):
         schedule: How the outer rate falls over `max_steps`.
         warmup: The fraction of the run over which the rate first rises.
         halve_every: Steps between halvings, under the `halving` schedule.
-        compile: Compile the meta-gradient. By default, only small tasks in long runs on a CPU.
+        compile: Compile the meta-gradient. By default, only runs on a CPU that are long enough to repay it.
         tasks_per_chunk: How many tasks run together; 1 is a plain loop. By default, set by their size.
     """
 
@@ -215,16 +216,12 @@ class MetaLearner(Recorded, LightningModule):
         return scale * with_gradient(metrics["objective"], gradients, self._meta_gradient.weights)
 
     def _training_plan(self, batch: Batch) -> Plan:
-        """A resumed run keeps its plan, and with it its rounding, unless told otherwise."""
-        chunk, compiled = self.plan or (None, None)
-        return choose_plan(
-            self,
-            partial(as_tensors, self.meta_loss),
-            batch,
-            steps=self.trainer.max_steps,
-            tasks_per_chunk=self.tasks_per_chunk or chunk,
-            compile=compiled if self.compile_step is None else self.compile_step,
-        )
+        """A resumed run keeps its plan, and with it its rounding."""
+        if self.plan and self.trainer.ckpt_path:
+            return self.plan
+        task = partial(as_tensors, self.meta_loss)
+        steps = self.trainer.max_steps * self.trainer.accumulate_grad_batches
+        return choose_plan(self, task, batch, steps, self.tasks_per_chunk, self.compile_step)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:

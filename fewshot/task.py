@@ -58,6 +58,14 @@ def task_settings(settings: TaskSettings) -> Iterator[None]:
         _settings.reset(token)
 
 
+@contextmanager
+def running(device: torch.device, ways: int | None = None, batched: bool = False) -> Iterator[None]:
+    """The surroundings of a task. Autocast is held back for networks, so updates and solvers stay exact."""
+    reduced = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    with task_settings(TaskSettings(ways, batched, reduced)), torch.autocast(device.type, enabled=False):
+        yield
+
+
 def count_ways(support_y: Tensor) -> int:
     """The number of classes that the support labels span. Unlike `max()`, it works in a batched task."""
     if ways := current_settings().ways:

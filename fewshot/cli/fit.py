@@ -75,8 +75,8 @@ def main(command: str, options: Sequence[str]) -> int:
 
 def _resolve(settings: Config) -> EpisodicDataModule:
     """Build the data, and settle in `settings` whatever depends on it or on the working folder."""
-    if not settings.get("data"):
-        raise InputError("There is no data. Name a --preset, or a DataModule with --data.")
+    if not (settings.get("data") and settings.get("model")):
+        raise InputError("Name a --preset, or else both a --model and a --data class.")
     if settings["trainer"]["max_steps"] < 1:
         raise InputError("Set --trainer.max_steps to 1 or more: a stream of episodes has no end.")
     if isinstance(settings["seed_everything"], bool):

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import yaml
@@ -56,9 +58,10 @@ class Command(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
-            self.config = parser.parse_args(args)
+            self.config = parser.parse_args(_with_nested_nulls(args))
         except argparse.ArgumentError as error:
-            raise InputError(f"{error}\nSee `{parser.prog} --help`, and --print_config.") from error
+            advice = "Add --print_config to a working command to list its options."
+            raise InputError(f"{_condensed(str(error))} {advice}") from None
 
     def instantiate_classes(self) -> None:
         """Deferred: the network's sizes come from the data, and a refused command must create nothing."""
@@ -80,6 +83,33 @@ class Command(LightningCLI):
             return Trainer(**options | overrides)
         except (MisconfigurationException, ValueError) as error:
             raise InputError(f"The Trainer's settings are wrong: {error}") from error
+
+
+def _with_nested_nulls(options: list[str]) -> list[str]:
+    """Spell `--model.network.x null` as configuration: jsonargparse 4 would pass on the text "None"."""
+    options = [
+        part for option in options for part in re.sub(r"^(--\S+)=null$", "\\1\0null", option).split("\0")
+    ]
+    for i, (key, value) in enumerate(pairwise(list(options))):
+        path = key.removeprefix("--").replace(".init_args", "").split(".")
+        if value == "null" and key.startswith("--model.") and len(path) > 2:
+            nested: Any = {path.pop(): None}
+            for name in reversed(path):
+                nested = {name: {"init_args": nested}}
+            options[i : i + 2] = "--config", json.dumps(nested)
+    return options
+
+
+def _condensed(message: str) -> str:
+    """The option and the cause, out of a message that walks through every type that was tried."""
+    noise = r"Parser key|Does not validate|Subtypes|Errors:|Given value type|Problem with given|NestedArg"
+    lines = [line.strip(" -") for line in message.splitlines()]
+    causes = [line for line in lines if line and not re.search(noise, line)]
+    causes = [
+        re.sub(r"<class '([\w.]+)'>", r"\1", line).rstrip(".") for line in causes if "NoneType" not in line
+    ]
+    option = ".".join(re.findall(r'Parser key "([^"]+)"', message))
+    return (f"--{option}: " if option else "") + ". ".join(list(dict.fromkeys(causes))[:3] or [message]) + "."
 
 
 def _listed(value: Any) -> list[Any]:

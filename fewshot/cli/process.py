@@ -7,6 +7,8 @@ import platform
 import sys
 import warnings
 
+from datamodules.cache import cache_folder
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -22,6 +24,7 @@ def quieten_lightning() -> None:
     """Its start-up notices, and advice that does not apply to episodes, would bury real messages."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     for message in (".*LeafSpec", "You're resuming from a checkpoint", "The number of training batches"):
         warnings.filterwarnings("ignore", message)
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning|jsonargparse")
@@ -31,5 +34,8 @@ def configure_process() -> None:
     keep_freed_memory()
     quieten_lightning()
     warnings.formatwarning = lambda message, *_, **__: f"fewshot: warning: {message}\n"
+    # Inductor's own default, which importing torch may have filled in, is a temporary folder.
+    if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
     # A `class_path` may name a file in the working folder, as under `python -m`. Installed modules win.
     sys.path.append(os.getcwd())

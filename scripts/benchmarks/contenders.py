@@ -1,0 +1,129 @@
+"""Each contender trains in a process of its own, and runs a round of steps whenever it is asked."""
+
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+
+import fewshot.cli
+from benchmarks.peers import PEERS, stock_network
+from benchmarks.workloads import fit_options
+from fewshot.cli.process import configure_process, keep_freed_memory
+
+_rounds: Any = None
+
+
+def peak_megabytes() -> float:
+    """This process's peak resident memory, the mapped data set's touched pages included."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+class _Rounds:
+    """Call `tick` after each step. The first step is start-up, and the parent then asks for rounds."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self.pipe, self.left, self.steps, self.started = pipe, 1, 1, time.perf_counter()
+
+    def tick(self) -> None:
+        self.left -= 1
+        if not self.left:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            self.pipe.send(((time.perf_counter() - self.started) / self.steps, peak_megabytes()))
+            self.left = self.steps = self.pipe.recv()
+            if not self.steps:
+                sys.exit()
+            self.started = time.perf_counter()
+
+
+class Tick(Callback):
+    def on_train_batch_end(self, *_: Any) -> None:
+        _rounds.tick()
+
+
+class Capture(Callback):
+    """Takes the learner, its data and the first step's gradient out of a real `fewshot fit`."""
+
+    class Done(Exception):
+        pass
+
+    def on_before_optimizer_step(self, trainer: Trainer, learner: Any, optimizer: Any) -> None:
+        raise self.Done(learner, trainer.datamodule)  # type: ignore[attr-defined]
+
+
+def _fit(name: str, root: str | None, callback: str, *extra: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = ["--trainer.callbacks+", f"{__name__}.{callback}", "--run_dir", folder]
+        fewshot.cli.run(["fit", *fit_options(name, root), *quiet, *extra])
+
+
+def first_step(name: str, root: str | None, *extra: str) -> tuple[Any, Any]:
+    """The workload's learner, with the first step's gradient in place and not yet applied, and its data."""
+    try:
+        _fit(name, root, "Capture", "--trainer.enable_progress_bar", "false", *extra)
+    except Capture.Done as done:
+        return done.args[0], done.args[1]
+    raise AssertionError("The run took no step.")
+
+
+def gradient_gap(name: str, root: str | None, peer: str, learner: Any, data: Any) -> float:
+    """The relative distance between our gradient and the peer's, on the same episodes."""
+    network = stock_network(learner.network)
+    network.zero_grad()
+    PEERS[peer](network, learner)(data.train_dataloader()[0].episodes.to(learner.device, learner.dtype))
+    ours, theirs = (torch.cat([w.grad.flatten() for w in n.parameters()]) for n in (learner.network, network))
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+def run_ours(pipe: Connection, name: str, root: str | None, *extra: str) -> None:
+    global _rounds
+    _rounds = _Rounds(pipe)
+    sys.stderr = tempfile.TemporaryFile("w")  # noqa: SIM115  (the progress bar is timed, but not shown)
+    configure_process()
+    _fit(name, root, "Tick", *extra)
+
+
+def run_peer(pipe: Connection, peer: str, tuned: bool, saved: str, device: str) -> None:
+    """Peers get their episodes ready-made, and neither log nor save."""
+    rounds = _Rounds(pipe)
+    sys.stderr = tempfile.TemporaryFile("w")  # noqa: SIM115
+    if tuned:
+        keep_freed_memory()
+    learner, batches = torch.load(saved, map_location=device, weights_only=False)
+    network = stock_network(learner.network)
+    step, optimizer = PEERS[peer](network, learner), learner.outer_loop.build(list(network.parameters()))
+    while True:
+        for episodes in batches:
+            optimizer.zero_grad()
+            step(episodes)
+            optimizer.step()
+            rounds.tick()
+
+
+class Contender:
+    def __init__(self, target: Callable[..., None], *arguments: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=target, args=(theirs, *arguments))
+        started = time.perf_counter()
+        self.process.start()
+        theirs.close()
+        _, self.megabytes = self.pipe.recv()
+        self.start_up = time.perf_counter() - started
+        self.seconds: list[float] = []
+
+    def run(self, steps: int) -> None:
+        self.pipe.send(steps)
+        seconds, self.megabytes = self.pipe.recv()
+        self.seconds.append(seconds)
+
+    def stop(self) -> None:
+        self.pipe.send(0)
+        self.process.join()

@@ -1,0 +1,100 @@
+"""Other ways to take the same step. Each fills the network's `.grad` for a list of episodes."""
+
+import copy
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fewshot
+from datamodules import Episode
+
+Step = Callable[[Episode], None]
+
+
+def stock_network(network: Any) -> nn.Module:
+    """A copy in stock layers and the usual order, with the parameters in the same sequence."""
+    network = copy.deepcopy(network)
+    if not isinstance(network, fewshot.Conv4):
+        return network
+    layers: list[nn.Module] = []
+    for block in network.blocks:
+        pool = [nn.MaxPool2d(2)] if block.pool else []
+        layers += [block.conv, block.norm, nn.ReLU(inplace=True), *pool]
+    return nn.Sequential(*layers, nn.Flatten(), network.head).to(memory_format=torch.contiguous_format)
+
+
+def _tasks(episodes: Episode) -> list[Episode]:
+    return [episodes.select(i) for i in range(len(episodes.support_x))]
+
+
+def learn2learn(network: nn.Module, learner: Any) -> Step:
+    from learn2learn.algorithms import MAML
+
+    maml = MAML(network, lr=learner.inner_lr)
+
+    def step(episodes: Episode) -> None:
+        for x, y, query_x, query_y in _tasks(episodes):
+            clone = maml.clone()
+            for _ in range(learner.inner_steps):
+                clone.adapt(learner.loss(clone(x), y))
+            (learner.loss(clone(query_x), query_y) / len(episodes.support_x)).backward()
+
+    return step
+
+
+def vmap(network: nn.Module, learner: Any) -> Step:
+    torch.func.replace_all_batch_norm_modules_(network)
+
+    def loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+        return learner.loss(torch.func.functional_call(network, weights, x), y)
+
+    def task(episode: Episode) -> Tensor:
+        weights: dict[str, Tensor] = dict(network.named_parameters())
+        for _ in range(learner.inner_steps):
+            gradients = torch.func.grad(loss)(weights, episode.support_x, episode.support_y)
+            weights = {name: w - learner.inner_lr * gradients[name] for name, w in weights.items()}
+        return loss(weights, episode.query_x, episode.query_y)
+
+    return lambda episodes: torch.func.vmap(task)(episodes).mean().backward()
+
+
+def easyfsl(network: nn.Module, learner: Any) -> Step:
+    from easyfsl.methods import PrototypicalNetworks
+
+    head = PrototypicalNetworks()
+
+    def step(episodes: Episode) -> None:
+        # One batch for support and queries, and squared distances, as in the paper.
+        x, y, query_x, query_y = episodes.select(0)
+        support, queries = network(torch.cat([x, query_x])).split([len(x), len(query_x)])
+        head.process_support_set(support, y)
+        learner.loss(-head(queries).square() / learner.temperature, query_y).backward()
+
+    return step
+
+
+def reptile_loop(network: nn.Module, learner: Any) -> Step:
+    fast = copy.deepcopy(network)
+    adam = torch.optim.Adam(fast.parameters(), learner.inner_lr, betas=(0.0, 0.999), fused=True)
+
+    def step(episodes: Episode) -> None:
+        fresh = not adam.state
+        for x, y, _, _ in _tasks(episodes):
+            fast.load_state_dict(network.state_dict())
+            if fresh:  # Only on the first step, where the gradients are compared; later the moments carry on.
+                adam.state.clear()
+            for batch_x, batch_y in islice(learner.mini_batches(x, y), learner.inner_steps):
+                adam.zero_grad()
+                learner.loss(fast(batch_x), batch_y).backward()
+                adam.step()
+            for start, end in zip(network.parameters(), fast.parameters(), strict=True):
+                move = (start.detach() - end.detach()) / len(episodes.support_x)
+                start.grad = move if start.grad is None else start.grad.add_(move)
+
+    return step
+
+
+PEERS = {"learn2learn": learn2learn, "vmap": vmap, "EasyFSL": easyfsl, "plain loop": reptile_loop}

@@ -1,0 +1,54 @@
+"""The training workloads, as `fewshot fit` options. Peers read their settings from the same objects."""
+
+from typing import NamedTuple
+
+
+class Workload(NamedTuple):
+    options: str
+    peers: tuple[str, ...]
+    steps_per_round: int
+
+
+# The peers' batch norm is transductive, so the MAML rows ask for that too.
+_MAML = "--model.normalisation transductive --trainer.gradient_clip_val null"
+_RANDOM_HEAD = "--model.network.head_std null"
+WORKLOADS = {
+    "sinusoid-maml": Workload(
+        f"{_MAML} --data.tasks_per_step 25 --data.train_queries 10 --model.inner_steps 1",
+        ("learn2learn", "vmap"),
+        100,
+    ),
+    "omniglot-maml": Workload(
+        f"{_MAML} {_RANDOM_HEAD} --data.tasks_per_step 32 --data.train_shots 1 --data.train_queries 1 "
+        "--data.augment false --model.inner_steps 1",
+        ("learn2learn", "vmap"),
+        4,
+    ),
+    "mini-imagenet-maml": Workload(
+        f"{_MAML} {_RANDOM_HEAD} --data.tasks_per_step 4 --data.train_queries 15 --data.augment false "
+        "--model.inner_steps 5 --model.inner_lr 0.01",
+        ("learn2learn", "vmap"),
+        1,
+    ),
+    "omniglot-protonet": Workload(
+        "--data.train_ways 60 --data.train_shots 1 --data.train_queries 5 --data.augment false",
+        ("EasyFSL",),
+        4,
+    ),
+    "mini-imagenet-protonet": Workload(
+        "--data.train_ways 20 --data.train_shots 1 --data.train_queries 15 --data.augment false",
+        ("EasyFSL",),
+        1,
+    ),
+    "omniglot-reptile": Workload(
+        "--data.tasks_per_step 5 --data.train_shots 10 --model.inner_steps 5 --model.inner_batch 10",
+        ("plain loop",),
+        10,
+    ),
+}
+
+
+def fit_options(name: str, root: str | None) -> list[str]:
+    """The preset of that name at its full length, with the workload's sizes and no validation."""
+    data = [] if name.startswith("sinusoid") or root is None else ["--data.root", root]
+    return ["--preset", name, *data, *WORKLOADS[name].options.split(), "--trainer.limit_val_batches", "0"]
