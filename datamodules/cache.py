@@ -44,7 +44,9 @@ def cached_images(
 ) -> CachedImages:
     """The images that `decode` gives, which is called only if a file among `sources` has changed."""
     folder = cache_folder() / f"{name}-{digest_of(os.fsencode(root.resolve()))}"
-    stamps = [(path.parts[-2:], (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources]
+    stamps = [
+        (os.path.relpath(path, root), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources
+    ]
     stem = folder / digest_of(ascii((_VERSION, stamps)).encode())
     try:
         folder.mkdir(parents=True, exist_ok=True)

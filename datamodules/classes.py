@@ -25,12 +25,14 @@ class ClassTasks(Tasks):
         classes: The rows of each class of this split, by name.
         digest: A digest of the items' contents.
         augment: Applied to every input drawn.
+        variant: Whatever else changes the inputs that the same contents give, such as their scaling.
     """
 
     items: Items
     classes: dict[str, Ids]
     digest: str
     augment: Augment | None = None
+    variant: str = ""
 
     @cached_property
     def _sizes(self) -> Ids:
@@ -46,7 +48,7 @@ class ClassTasks(Tasks):
 
     @property
     def fingerprint(self) -> str:
-        return digest_of(self.digest.encode(), self._sizes.tobytes(), self._rows.tobytes())
+        return digest_of((self.digest + self.variant).encode(), self._sizes.tobytes(), self._rows.tobytes())
 
     def check(self, size: EpisodeSize, split: str) -> None:
         option = "train_" if split == "train" else ""

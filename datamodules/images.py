@@ -1,14 +1,25 @@
-"""Turning an image file into a network's input."""
+"""Finding image files, and turning each into a network's input."""
 
+import os
+import warnings
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from datamodules.cache import Pixels
 from datamodules.errors import InputError
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+# HEIC cannot be read, but is listed so that such photographs are reported rather than passed over.
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif"),
+    *(".heic", ".heif"),
+}
+MAX_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,16 @@ class ImageFormat:
     channels: int = 3
     invert: bool = False
 
+    def __post_init__(self) -> None:
+        if not 1 <= self.size <= MAX_SIZE or self.channels not in (1, 3):
+            raise InputError(
+                f"Images need a size from 1 to {MAX_SIZE} and 1 or 3 channels, not {self.size} and {self.channels}."
+            )
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "ImageFormat":
+        return cls(record["size"], record["channels"], record["invert"])
+
     def record(self) -> dict[str, Any]:
         """This format as primitives, for a checkpoint."""
         return {"kind": "image", **asdict(self)}
@@ -32,19 +53,55 @@ class ImageFormat:
     def read(self, file: Path | IO[bytes], name: str | None = None) -> Pixels:
         """Decode to uint8 (channels, size, size). `name` stands for the file in an error."""
         try:
-            with Image.open(file) as opened:
-                # Converting first matters: Pillow resizes 1-bit images without any filter.
-                image = opened.convert("L" if self.channels == 1 else "RGB")
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise InputError(f"Cannot read the image {name or file}: {error}. Replace the file.") from error
+            with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
+                image.draft(None, (2 * self.size, 2 * self.size))  # A large JPEG decodes at a fraction.
+                return self.convert(ImageOps.exif_transpose(image))
+        except Image.DecompressionBombError as error:
+            raise InputError(f"{name or file} has over 178 million pixels. Scale it down.") from error
+        except (OSError, SyntaxError, ValueError, EOFError) as error:
+            cause = "not a known image format" if isinstance(error, UnidentifiedImageError) else error
+            raise InputError(f"Cannot read {name or file}: {cause}. Replace or remove it.") from error
+
+    def convert(self, image: Image.Image) -> Pixels:
+        """The same, from an image of any mode. What is transparent becomes white."""
+        if image.mode.startswith("I") or image.mode == "F":
+            # Pillow would clip 16-bit and floating-point values, rather than scale them.
+            values = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
+            image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        # Converting first matters: Pillow resizes 1-bit and palette images without any filter.
+        image = image.convert("L" if self.channels == 1 else "RGB")
         image = image.resize((self.size, self.size), Image.Resampling.LANCZOS)
         return np.atleast_3d(ImageOps.invert(image) if self.invert else image).transpose(2, 0, 1)
 
 
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
+
+
 def visible(folder: Path, pattern: str = "*") -> list[Path]:
-    """Sorted matches in `folder`, without hidden entries and Windows' thumbnail files."""
-    return sorted(
-        path
-        for path in folder.glob(pattern)
-        if not path.name.startswith(".") and path.name.lower() not in ("thumbs.db", "desktop.ini")
-    )
+    """Sorted matches in `folder`, without what operating systems leave there."""
+    return sorted(path for path in folder.glob(pattern) if not _is_clutter(path.name))
+
+
+def image_files(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The images at any depth under `folder`, in sorted order. Links are followed, but not in circles."""
+    if (real := folder.resolve()) not in _ancestors:
+        for name in sorted(name for name in os.listdir(folder) if not _is_clutter(name)):
+            if (path := folder / name).is_dir():
+                yield from image_files(path, (*_ancestors, real))
+            elif path.suffix.lower() in SUFFIXES:
+                yield path
+
+
+def class_folders(folder: Path) -> dict[str, list[Path]]:
+    """The images of each subfolder, by its name."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. It should hold a subfolder of images for each class.")
+    classes = {path.name: list(image_files(path)) for path in visible(folder, "*/")}
+    if len(classes) < 2:
+        raise InputError(f"{folder} needs a subfolder of images for each of two or more classes.")
+    for name in (name for name, files in classes.items() if not files):
+        raise InputError(f"The class folder {folder / name} holds no images. Add some, or remove it.")
+    return classes

@@ -34,7 +34,8 @@ class Pretrained(Recorded, nn.Module):
         name: Any timm model, such as `resnet18.a1_in1k`.
         outputs: The size of a new linear head, or null to end at the features.
         frozen: Keep the backbone's weights as they are, in training and in adaptation.
-        size: The side that images are resized to.
+        size: The side that images are resized to. By default the model's own, up to 224.
+        unit_length: Scale each feature vector to length 1.
         pretrained: Start from the published weights, rather than random ones.
     """
 
@@ -46,22 +47,25 @@ class Pretrained(Recorded, nn.Module):
         name: str = DEFAULT_BACKBONE,
         outputs: int | None = None,
         frozen: bool = True,
-        size: int = 224,
+        size: int | None = None,
+        unit_length: bool = False,
         pretrained: bool = True,
     ) -> None:
         super().__init__()
-        self.frozen, self.size = frozen, size
-        self.backbone = _create(name, size, pretrained and not _weights_follow.get())
+        self.unit_length = unit_length
+        self.backbone, self.size = _create(name, size, pretrained and not _weights_follow.get())
         self.backbone.requires_grad_(not frozen)
         for buffer, key in (("mean", "mean"), ("deviation", "std")):
             values: Sequence[float] = self.backbone.pretrained_cfg[key]
             self.register_buffer(buffer, torch.tensor(values).view(-1, 1, 1))
         try:
             with torch.no_grad():
-                self.features = self.backbone.eval()(torch.zeros(1, len(self.mean), size, size)).shape[1]
+                self.features = self.backbone.eval()(
+                    torch.zeros(1, len(self.mean), self.size, self.size)
+                ).shape[1]
         except (AssertionError, RuntimeError) as error:
             raise InputError(
-                f"{name} cannot take images of side {size}: {error}. Set another size."
+                f"{name} cannot take images of side {self.size}: {error}. Set another size."
             ) from error
         self.head = nn.Linear(self.features, outputs) if outputs else nn.Identity()
         if isinstance(self.head, nn.Linear):
@@ -72,18 +76,20 @@ class Pretrained(Recorded, nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[2:] != (self.size, self.size):
             x = F.interpolate(x, (self.size, self.size), mode="bilinear")
-        return self.head(self.backbone((x - self.mean) / self.deviation))
+        features = self.backbone((x - self.mean) / self.deviation)
+        return self.head(F.normalize(features) if self.unit_length else features)
 
 
-def _create(name: str, size: int, pretrained: bool) -> Any:
+def _create(name: str, size: int | None, pretrained: bool) -> tuple[Any, int]:
     import timm  # It takes a second to import, which other runs should not pay.
 
     if not timm.is_model(name):
         raise InputError(f"timm has no model called {name!r}. `timm.list_pretrained()` lists them.")
     try:
         config = timm.get_pretrained_cfg(name)
+        size = size or min(224, config.input_size[-1] if config else 224)
         options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options), size
     except Exception as error:  # The hub's client has exceptions of its own.
         raise InputError(
             f"Cannot load {name} ({type(error).__name__}: {error}). Check the name and the connection to "

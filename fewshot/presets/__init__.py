@@ -50,7 +50,7 @@ def _known(name: str) -> str:
     if name in names():
         return name
     data, _, method = name.rpartition("-")
-    if data in ("sinusoid", "table-regression") and f"method/{method}" in _entries():
+    if data == "sinusoid" and f"method/{method}" in _entries():
         regress = [other.rpartition("-")[2] for other in names() if other.startswith("sinusoid-")]
         raise InputError(
             f"{method} only classifies, and cannot do regression. These can: {', '.join(regress)}."

@@ -1,1 +1,50 @@
-{}
+# Starting points for users' data. No benchmark stands behind these values: tune them on validation.
+data/folder:
+  data: {class_path: datamodules.ImageFolder, tasks_per_step: 4, val_episodes: 100}
+  model: {network: {class_path: fewshot.Conv4, filters: 32}, lr: 0.002, schedule: cosine}
+  trainer: {max_steps: 1000, val_check_interval: 200}
+
+part/folder-gradient:
+  model: {network: {head_std: 0.0}, inner_lr: 0.05, inner_steps: 1, eval_inner_steps: 3}
+
+folder-maml: {extends: [part/folder-gradient]}
+folder-fomaml: {extends: [part/folder-gradient]}
+folder-joint: {extends: [part/folder-gradient]}
+folder-anil: {extends: [part/folder-gradient]}
+folder-metasgd: {extends: [part/folder-gradient], model: {eval_inner_steps: null}}
+folder-mamlpp: {extends: [part/folder-gradient], model: {inner_steps: 2, eval_inner_steps: null}}
+folder-lstm:
+  extends: [part/folder-gradient]
+  model: {inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
+folder-reptile:
+  data: {train_shots: 5, train_queries: 0}
+  model: {inner_optimizer: adam, inner_lr: 0.001, inner_batch: 10, eval_inner_steps: 20, lr: 1.0, schedule: linear}
+folder-protonet: {model: {temperature: 32.0}}
+folder-matching:
+folder-ridge: {model: {regulariser: 200.0}}
+folder-logistic: {model: {regulariser: 1.0}}
+folder-simpleshot: {data: {supervised_batch: 32}}
+folder-incontext: {model: {lr: 0.001, warmup: 0.05, heads: 2}}
+
+data/table:
+  data: {class_path: datamodules.Table, shots: 5, tasks_per_step: 8}
+  model: {network: {class_path: fewshot.MLP, hidden: [64, 64]}, lr: 0.002, schedule: cosine}
+  trainer: {max_steps: 1000, val_check_interval: 100, gradient_clip_val: 10.0}
+
+part/table-gradient:
+  model: {inner_lr: 0.03, inner_steps: 3}
+
+table-maml: {extends: [part/table-gradient]}
+table-fomaml: {extends: [part/table-gradient]}
+table-joint: {extends: [part/table-gradient]}
+table-anil: {extends: [part/table-gradient]}
+table-metasgd: {extends: [part/table-gradient]}
+table-mamlpp: {extends: [part/table-gradient]}
+table-lstm: {extends: [part/table-gradient], model: {hidden: 8, forget_bias: 6.0}}
+table-reptile: {model: {inner_lr: 0.03, inner_steps: 5, eval_inner_steps: 10, lr: 1.0, schedule: linear}}
+table-protonet: {model: {temperature: 8.0}}
+table-matching:
+table-ridge:
+table-logistic:
+table-simpleshot: {data: {supervised_batch: 32}}
+table-incontext: {model: {lr: 0.001, warmup: 0.05}}

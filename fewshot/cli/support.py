@@ -1,0 +1,65 @@
+"""The options that `predict` and `export` share: a learner, and the examples to adapt it to."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from datamodules import InputError
+from datamodules.images import ImageFormat, class_folders
+from datamodules.table import TableFormat
+from fewshot.cli.parsing import TRUST_HELP, Parser
+from fewshot.learner import MetaLearner
+from fewshot.networks.pretrained import DEFAULT_BACKBONE
+from fewshot.runs.checkpoints import load
+from fewshot.serving.adapted import untrained_learner
+from fewshot.serving.images import ImageTask
+
+if TYPE_CHECKING:
+    from fewshot.serving.tables import TableTask
+
+SOME_UNREADABLE = 1
+
+
+def support_parser(command: str, description: str | None) -> Parser:
+    parser = Parser(command, description)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--run_dir", help="A trained run. Without one, a pretrained backbone is used.")
+    source.add_argument("--backbone", default=DEFAULT_BACKBONE, help="A timm model (default: %(default)s).")
+    parser.add_argument("--support", type=Path, required=True, help="A folder of class folders, or a table.")
+    parser.add_argument("--trust", action="append", default=[], metavar="MODULE", help=TRUST_HELP)
+    parser.add_argument("--encoding", default="utf-8-sig", help="The text encoding of CSV tables.")
+    parser.add_argument("--decimal", choices=[".", ","], help="The tables' decimal mark, if in doubt.")
+    return parser
+
+
+def choose_learner(options: Namespace) -> MetaLearner:
+    if options.run_dir:
+        return load(options.run_dir, trust=options.trust)
+    if options.support.is_file():
+        raise InputError(
+            "--support is a file. Tables need a --run_dir, and images a folder of class folders."
+        )
+    class_folders(options.support)  # A mistake here should not cost a download.
+    learner = untrained_learner(options.backbone)
+    learner.preprocessing = ImageFormat(int(learner.network.size)).record()  # type: ignore[arg-type]
+    return learner
+
+
+def read_support(learner: MetaLearner, options: Namespace) -> "ImageTask | TableTask":
+    if not (record := learner.preprocessing):
+        raise InputError("This run was not trained on image files or a table. Use fewshot.load in Python.")
+    if record["kind"] == "image":
+        return ImageTask(learner, ImageFormat.from_record(record), options.support)
+    from fewshot.serving.tables import TableTask  # pandas is slow to import.
+
+    return TableTask(
+        learner, TableFormat.from_record(record), options.support, options.encoding, options.decimal
+    )
+
+
+def report_unreadable(messages: list[str]) -> int:
+    """Name each image that was passed over, and return the exit status."""
+    for message in messages:
+        print(f"fewshot: {message}", file=sys.stderr)
+    return SOME_UNREADABLE if messages else 0

@@ -1,0 +1,1 @@
+"""Using a learner on new files: what `fewshot predict` and `fewshot export` are made of."""
