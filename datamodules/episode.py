@@ -1,6 +1,5 @@
 """What a DataModule hands to a learner."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -39,7 +38,6 @@ class EpisodeSize(NamedTuple):
     queries: int
 
 
-@dataclass
 class Batch:
     """This process's share of the tasks of one step.
 
@@ -52,12 +50,12 @@ class Batch:
         embedded: Whether the inputs are already the learner's features.
     """
 
-    episodes: Episode
-    indices: range
-    seeds: list[int]
-    ways: int | None
-    total: int
-    embedded: bool = False
+    # Not a dataclass, which Lightning would copy field by field at every step.
+    def __init__(
+        self, episodes: Episode, indices: range, seeds: list[int], ways: int | None, total: int
+    ) -> None:
+        self.episodes, self.indices, self.seeds, self.ways, self.total = episodes, indices, seeds, ways, total
+        self.embedded = False
 
     def __len__(self) -> int:
         return len(self.indices)

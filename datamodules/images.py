@@ -53,7 +53,13 @@ class ImageFormat:
     def read(self, file: Path | IO[bytes], name: str | None = None) -> Pixels:
         """Decode to uint8 (channels, size, size). `name` stands for the file in an error."""
         try:
-            with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
+            # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is rotated.
+            stream = file.open("rb") if isinstance(file, Path) else file
+            with (
+                stream,
+                warnings.catch_warnings(action="ignore"),
+                Image.open(stream, formats=_FORMATS) as image,
+            ):
                 image.draft(None, (2 * self.size, 2 * self.size))  # A large JPEG decodes at a fraction.
                 return self.convert(ImageOps.exif_transpose(image))
         except Image.DecompressionBombError as error:

@@ -53,8 +53,9 @@ class EpisodeLoader:
         first = self.first_batch()
         numbers = range(first, first + len(self))
         if self.embed and (features := self.tasks.embedded(self.embed)):
-            loader = replace(self, tasks=features)
-            yield from (replace(loader[number], embedded=True) for number in numbers)
+            for batch in map(replace(self, tasks=features).__getitem__, numbers):
+                batch.embedded = True
+                yield batch
         elif self.num_workers:
             # The hooks refer to the Trainer, which workers must not have to unpickle.
             plain = replace(self, first_batch=int, embed=None)

@@ -21,6 +21,8 @@ class EmbeddingLearner(MetaLearner):
             the stored statistics, and every prediction uses those. See `MetaLearner` for the others.
     """
 
+    second_order = False
+
     def __init__(
         self, network: nn.Module, *, normalisation: Normalisation = "running", **kwargs: Any
     ) -> None:

@@ -26,10 +26,10 @@ def _no_graph() -> Iterator[None]:
 
 
 class Evaluator:
-    """Scores queries after each adaptation step or, without `every_step`, after a thinned set of steps."""
+    """Scores queries after each of the first `dense_steps` adaptation steps, every tenth, and the last."""
 
-    def __init__(self, learner: "MetaLearner", every_step: bool) -> None:
-        self.learner, self.every_step = learner, every_step
+    def __init__(self, learner: "MetaLearner", dense_steps: int) -> None:
+        self.learner, self.dense_steps = learner, dense_steps
         self.plan: Plan | None = None
         self.steps: list[int] = []
         self.rows: dict[int, list[list[float]]] = {}
@@ -38,7 +38,7 @@ class Evaluator:
         """The learner's shared embedding, for the loader to apply to each input once."""
         learner, embedding = self.learner, self.learner.shared_embedding()
         assert embedding is not None
-        inputs = inputs.to(learner.device, learner.progress.dtype if inputs.is_floating_point() else None)
+        inputs = inputs.to(*learner.placement) if inputs.is_floating_point() else inputs.to(learner.device)
         with learner.trainer.precision_plugin.forward_context(), running(learner.device), torch.no_grad():
             return embedding(inputs)
 
@@ -46,7 +46,7 @@ class Evaluator:
         if not len(batch):
             return
         with _no_graph():
-            episodes = batch.episodes.to(self.learner.device, self.learner.progress.dtype)
+            episodes = batch.episodes.to(*self.learner.placement)
             batch.episodes = Episode(*(p.clone() if p.is_inference() else p for p in episodes))
             task = partial(self._curve, batch.embedded)
             self.plan = self.plan or choose_plan(
@@ -67,7 +67,7 @@ class Evaluator:
 
         rows = {}
         for step, predict in enumerate(predictors):
-            if self.every_step or step <= 3 or step in (5, 10, 20, 50, 100):
+            if step <= self.dense_steps or step % 10 == 0:
                 rows[step] = row(predict)
         if step not in rows:
             rows[step] = row(predict)

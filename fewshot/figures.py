@@ -22,7 +22,7 @@ def evaluation_figures(learner: MetaLearner, data: EpisodicDataModule, split: Sp
     figures = {}
     if learner.scores and len(learner.scores.steps) > 1:
         figures["adaptation"] = adaptation_curve(learner.scores)
-    device, dtype = learner.progress.device, learner.progress.dtype
+    device, dtype = learner.placement
     with torch.inference_mode(False), torch.no_grad(), seeded(0, device):
         episode = data.episode(split, 0).to(device, dtype)
         x, y = episode.support_x, episode.support_y

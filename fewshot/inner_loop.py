@@ -38,7 +38,6 @@ class InnerLoopLearner(MetaLearner):
     """
 
     needs_head = True
-    #: Whether the meta-gradient flows through the inner gradients.
     second_order = False
 
     def __init__(

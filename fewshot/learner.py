@@ -59,6 +59,8 @@ class MetaLearner(Recorded, LightningModule):
     needs_head: ClassVar[bool] = False
     #: Whether the method trains on ordinary mini-batches, rather than on episodes.
     supervised: ClassVar[bool] = False
+    #: Whether the meta-gradient may flow through inner gradients.
+    second_order: ClassVar[bool] = True
     #: The fraction of training done, for losses that anneal.
     progress: Tensor
 
@@ -134,6 +136,12 @@ class MetaLearner(Recorded, LightningModule):
         """Whether a query's prediction depends on the other queries."""
         return self.normalisation == "transductive" and bool(norm_layers(self.network))
 
+    @property
+    def placement(self) -> tuple[torch.device, torch.dtype]:
+        """Where the weights really are, and their precision. `device` and `dtype` can lag behind both."""
+        weight = next(self.network.parameters(), self.progress)
+        return weight.device, weight.dtype
+
     def conditioned(self, support_x: Tensor, weights: Weights | None = None) -> Conditioned:
         """The network as a function of queries, normalised as `normalisation` says."""
         return Conditioned(self.network, support_x, self.normalisation, weights)
@@ -164,9 +172,9 @@ class MetaLearner(Recorded, LightningModule):
             needs = "mini-batches: set" if self.supervised else "episodes: unset"
             raise InputError(f"{name} trains on {needs} --data.supervised_batch.")
         for split in data.splits(stage):
-            episode = data.episode(split, 0).to(self.progress.device, self.progress.dtype)
+            episode = data.episode(split, 0).to(*self.placement)
             try:
-                with torch.no_grad(), seeded(0, self.progress.device):
+                with torch.no_grad(), seeded(0, self.placement[0]):
                     if split == "train":
                         # The mean over no queries is NaN, unless the method does without them.
                         if self.meta_loss(episode).loss.isnan() and not len(episode.query_x):
@@ -202,7 +210,7 @@ class MetaLearner(Recorded, LightningModule):
         return math.inf
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        batch.episodes = batch.episodes.to(self.device, self.progress.dtype)
+        batch.episodes = batch.episodes.to(*self.placement)
         self.progress.fill_(self.global_step / self._steps)
         if self._meta_gradient is None:
             self.plan = self._training_plan(batch)
@@ -294,7 +302,7 @@ class MetaLearner(Recorded, LightningModule):
         self._finish_evaluation("test")
 
     def _start_evaluation(self, loader: Any) -> None:
-        self._evaluator = Evaluator(self, every_step=self.trainer.state.fn != "fit")
+        self._evaluator = Evaluator(self, dense_steps=3 if self.trainer.state.fn == "fit" else 10)
         loader.embed = self._evaluator.embed if self.shared_embedding() else None
 
     def _finish_evaluation(self, prefix: str) -> None:
@@ -314,7 +322,7 @@ class MetaLearner(Recorded, LightningModule):
             "model": describe(self),
             "plan": self.plan and self.plan._asdict(),
             "preprocessing": self.preprocessing,
-            "float64": self.progress.dtype == torch.float64,
+            "float64": self.placement[1] == torch.float64,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

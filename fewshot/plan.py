@@ -4,6 +4,7 @@ The decision follows from the model, the shapes and the run's length, never from
 what a cache holds, so the same command always rounds the same way.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,10 @@ _ACTIVATIONS_PER_INPUT = 32
 _CHUNK_SIZE = {"cpu": 2**24, "cuda": 2**29}
 # Beyond this size, grouped convolutions cost a CPU more than running tasks together saves.
 _LARGEST_TASK_BATCHED_ON_CPU = 2**22
+
+# Under `vmap`, PyTorch's second derivative of these kernels is silently wrong: it takes the mean and
+# variance for constants. They are what layer norm and instance norm run; batch norm is rewritten before.
+_WRONG_WHEN_BATCHED = re.compile("native_layer_norm|(native|cudnn|miopen)_batch_norm")
 
 # A trace costs about as much as it saves in this many steps.
 _SHORTEST_TRACED_RUN = 100
@@ -60,7 +65,7 @@ def choose_plan(
     may_trace = compile is None and device == "cpu" and steps >= _SHORTEST_TRACED_RUN and _is_static(learner)
     if chunk == 1 and not (compile or may_trace):
         return Plan()
-    if (operations := _batched_operations(task, batch)) is None:
+    if (operations := _batched_operations(learner, task, batch)) is None:
         return Plan()
     if not may_trace:
         return Plan(chunk, "compiled" if compile else "eager")
@@ -80,24 +85,30 @@ def _is_static(learner: nn.Module) -> bool:
     )
 
 
-class _Counter(TorchDispatchMode):
-    operations = 0
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operations += not func.is_view
+        if not func.is_view:
+            self.operations.append(func.name())
         return func(*args, **(kwargs or {}))
 
 
-def _batched_operations(task: Callable[[Episode], Any], batch: Batch) -> int | None:
+def _batched_operations(learner: nn.Module, task: Callable[[Episode], Any], batch: Batch) -> int | None:
     """How many operations the task runs under `vmap`, or `None` if it cannot.
 
     `vmap` refuses dropout, branches on data and some layers. A real fault shows again in the loop.
     """
     try:
-        with running(batch.episodes.support_x.device, batch.ways, batched=True), _Counter() as counter:
+        with running(batch.episodes.support_x.device, batch.ways, batched=True), _Recorder() as recorder:
             torch.func.vmap(task)(batch.episodes.select(slice(1)))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
         return None
-    return counter.operations
+    twice = learner.second_order and torch.is_grad_enabled()
+    if twice and any(map(_WRONG_WHEN_BATCHED.search, recorder.operations)):
+        return None
+    return len(recorder.operations)

@@ -143,6 +143,7 @@ def _check(trainer: Trainer, learner: MetaLearner, data: EpisodicDataModule, rec
     data.trainer = learner.trainer = trainer
     data.setup("fit")
     learner.setup("fit")
+    learner.check(data, "fit")
     if "val" in data.splits("fit"):
         provenance.refuse_seen_classes(record["trained_on"], data, "val")
 

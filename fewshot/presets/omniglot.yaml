@@ -1,42 +1,47 @@
 data/omniglot:
-  data: {class_path: datamodules.Omniglot, val_episodes: 200}
+  data: {class_path: datamodules.Omniglot}
   model: {network: {class_path: fewshot.Conv4}, lr: 0.003, schedule: cosine}
-  trainer: {max_steps: 2000, val_check_interval: 500}
+  trainer: {max_steps: 1000, val_check_interval: 500}
 
 part/omniglot-metric:
   data: {train_ways: 60, train_queries: 2, tasks_per_step: 1}
-  model: {warmup: 0.02}
+  model: {lr: 0.008, warmup: 0.02}
 
 part/omniglot-gradient:
-  data: {train_queries: 3, tasks_per_step: 8, queries: 5}
+  data: {train_queries: 3, tasks_per_step: 8, val_episodes: 100}
   model: {network: {strided: true, head_std: 0.0}, inner_lr: 0.4, inner_steps: 1, eval_inner_steps: 3}
 
 omniglot-protonet:
   extends: [part/omniglot-metric]
-  data: {augment: true}
-  model: {temperature: 4.0, lr: 0.005}
+  data: {augment: true, val_episodes: 1000}
+  model: {temperature: 16.0, weight_decay: 0.02}
   trainer: {max_steps: 6000, val_check_interval: 1000}
 omniglot-matching:
   extends: [part/omniglot-metric]
-  model: {temperature: 0.05, lr: 0.005}
+  data: {augment: true}
+  model: {temperature: 0.05}
+  trainer: {max_steps: 1500}
 omniglot-ridge:
   extends: [part/omniglot-metric]
-  model: {regulariser: 50.0, scale: 20.0, lr: 0.005}
+  model: {regulariser: 50.0, scale: 30.0}
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-logistic:
   extends: [part/omniglot-metric]
   data: {train_ways: 30, train_queries: 4}
-  model: {regulariser: 0.03, lr: 0.005}
+  model: {regulariser: 0.01}
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-simpleshot:
   data: {supervised_batch: 128}
-  model: {weight_decay: 0.05, warmup: 0.05, lr: 0.005}
-  trainer: {max_steps: 3000}
+  model: {lr: 0.008, weight_decay: 0.05, warmup: 0.05}
+  trainer: {max_steps: 1300, val_check_interval: 650}
 omniglot-incontext:
   data: {train_queries: 3, tasks_per_step: 8}
   model: {network: {strided: true}, lr: 0.001, warmup: 0.05, heads: 2}
-  trainer: {max_steps: 3000}
+  trainer: {max_steps: 1500}
 omniglot-maml:
   extends: [part/omniglot-gradient]
-  trainer: {max_steps: 6000, val_check_interval: 1000}
+  data: {tasks_per_step: 16}
+  trainer: {max_steps: 2500}
 omniglot-fomaml:
   extends: [part/omniglot-gradient]
 omniglot-metasgd:
@@ -45,26 +50,28 @@ omniglot-metasgd:
 omniglot-mamlpp:
   extends: [part/omniglot-gradient]
   model: {inner_steps: 2, eval_inner_steps: null}
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-anil:
   extends: [part/omniglot-gradient]
 omniglot-joint:
   extends: [part/omniglot-gradient]
-  model: {eval_inner_steps: 10, inner_lr: 0.1}
-  trainer: {max_steps: 500}
+  model: {eval_inner_steps: 5, inner_lr: 0.1}
+  trainer: {max_steps: 200}
 omniglot-lstm:
   extends: [part/omniglot-gradient]
   data: {tasks_per_step: 4}
   model: {network: {filters: 32}, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
+  trainer: {max_steps: 2000}
 omniglot-reptile:
-  data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, queries: 5, val_episodes: 100}
+  data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, val_episodes: 100}
   model:
     network: {strided: true}
     inner_optimizer: adam
-    inner_lr: 0.001
+    inner_lr: 0.003
     inner_steps: 5
     inner_batch: 10
-    eval_inner_steps: 50
+    eval_inner_steps: 30
     eval_inner_batch: 5
     lr: 1.0
     schedule: linear
-  trainer: {max_steps: 10000, val_check_interval: 2000}
+  trainer: {max_steps: 5000, val_check_interval: 1000}

@@ -22,7 +22,7 @@ sinusoid-mamlpp:
 sinusoid-lstm:
   data: {tasks_per_step: 8}
   model: {inner_steps: 5, inner_lr: 0.005, forget_bias: 7.0, hidden: 8}
-  trainer: {max_steps: 3000}
+  trainer: {max_steps: 2000}
 sinusoid-ridge:
   model: {regulariser: 0.1}
 sinusoid-incontext:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from datamodules import Draws
 from fewshot.learner import MetaLearner
-from fewshot.methods.logistic import Logistic
+from fewshot.methods.ridge import Ridge
 from fewshot.networks.pretrained import Pretrained
 
 MOST_HELD_OUT = 100
@@ -15,7 +15,7 @@ MOST_HELD_OUT = 100
 
 def untrained_learner(backbone: str) -> MetaLearner:
     """A pretrained backbone under the head that `scripts/choose_head.py` finds best on validation classes."""
-    return Logistic(Pretrained(backbone, unit_length=True), regulariser=0.001).eval()
+    return Ridge(Pretrained(backbone, unit_length=True), regulariser=0.3, scale=20.0, balanced=True).eval()
 
 
 class Adapted:

@@ -1,16 +1,19 @@
 """Each contender trains in a process of its own, and runs a round of steps whenever it is asked."""
 
 import multiprocessing
-import resource
+import os
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from torch.utils.flop_counter import FlopCounterMode
 
 import fewshot.cli
 from benchmarks.peers import PEERS, stock_network
@@ -22,7 +25,12 @@ _rounds: Any = None
 
 def peak_megabytes() -> float:
     """This process's peak resident memory, the mapped data set's touched pages included."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return peak_of(os.getpid())
+
+
+def peak_of(process: int) -> float:
+    """From Linux's own count, because `getrusage` includes the parent's memory at the fork."""
+    return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
 
 
 class _Rounds:
@@ -73,13 +81,31 @@ def first_step(name: str, root: str | None, *extra: str) -> tuple[Any, Any]:
     raise AssertionError("The run took no step.")
 
 
-def gradient_gap(name: str, root: str | None, peer: str, learner: Any, data: Any) -> float:
+def gradient_gap(peer: str, learner: Any, data: Any) -> float:
     """The relative distance between our gradient and the peer's, on the same episodes."""
     network = stock_network(learner.network)
     network.zero_grad()
     PEERS[peer](network, learner)(data.train_dataloader()[0].episodes.to(learner.device, learner.dtype))
     ours, theirs = (torch.cat([w.grad.flatten() for w in n.parameters()]) for n in (learner.network, network))
     return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+def step_flops(learner: Any, data: Any) -> float:
+    """The convolutions and matrix products of one step, counted on one task."""
+    with FlopCounterMode(display=False) as counter:
+        learner.meta_loss(data.episode("train", 0).to(*learner.placement)).loss.backward()
+    return counter.get_total_flops() * data.tasks_per_step
+
+
+def matrix_flops_per_second() -> float:
+    """The arithmetic limit: the better of a large float32 matrix product and a large convolution."""
+    matrix, filters = torch.rand(1024, 1024), torch.rand(128, 128, 3, 3)
+    images = torch.rand(8, 128, 32, 32).to(memory_format=torch.channels_last)
+    kernels = {
+        2 * 1024**3: lambda: matrix @ matrix,
+        2 * 8 * 32**2 * filters.numel(): lambda: torch.conv2d(images, filters, padding=1),
+    }
+    return max(flops / min(timeit.repeat(kernel, number=1, repeat=3)) for flops, kernel in kernels.items())
 
 
 def run_ours(pipe: Connection, name: str, root: str | None, *extra: str) -> None:

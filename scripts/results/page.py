@@ -1,0 +1,105 @@
+"""The tables and the plot of docs/results.md, from the files in docs/results/."""
+
+import re
+import statistics
+from pathlib import Path
+
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter
+
+from fewshot.runs.results import Result, read_result
+from fewshot.tabulate import markdown
+from results.rows import PUBLISHED, ROWS, Row
+
+DOCS = Path(__file__).parents[2] / "docs"
+RESULTS, PAGE = DOCS / "results", DOCS / "results.md"
+TITLES = {"omniglot": "Omniglot", "mini-imagenet": "Mini-ImageNet"}
+_YES_NO = {True: "transductive", False: "inductive", None: "not stated"}
+
+
+def _results(row: Row) -> list[Result]:
+    paths = (RESULTS / row.file_name(*size, seed) for size in row.tests for seed in range(row.seeds))
+    return [read_result(path) for path in paths if path.exists()]
+
+
+def _classification(data: str) -> str:
+    lines = []
+    for row in (row for row in ROWS.values() if row.data == data):
+        for result in _results(row):
+            paper, accuracy, training = PUBLISHED.get(row.preset), result["accuracy"], result["training"]
+            figure = paper.accuracy.get((result["ways"], result["shots"])) if paper else None
+            lines.append(
+                [
+                    row.preset,
+                    f"{result['ways']}-way {result['shots']}-shot",
+                    f"{100 * accuracy['mean']:.2f} ± {100 * accuracy['ci95']:.2f}, {_YES_NO[result['transductive']]}",
+                    f"{figure}, {_YES_NO[paper.transductive]}" if paper and figure else "",
+                    f"{training['steps']:,}" + (f" ({paper.steps})" if paper and paper.steps else ""),
+                    f"{training['seconds'] / 60:.1f}" + " (bfloat16)" * row.bfloat16,
+                ]
+            )
+    return markdown(["Row", "Task", "Accuracy (%)", "Published", "Steps (the paper's)", "Minutes"], lines)
+
+
+def _regression() -> str:
+    lines = []
+    for row in (row for row in ROWS.values() if row.data == "sinusoid"):
+        if results := _results(row):
+            medians = [result["loss"]["median"] for result in results]
+            means = [result["loss"]["mean"] for result in results]
+            lines.append(
+                [
+                    row.preset,
+                    len(results),
+                    f"{statistics.median(medians):.3g} ({min(medians):.3g} to {max(medians):.3g})",
+                    "diverged" if None in means else f"{statistics.median(means):.3g}",
+                    f"{results[0]['training']['steps']:,}",
+                    f"{statistics.median(result['training']['seconds'] for result in results):.0f}",
+                ]
+            )
+    return markdown(["Row", "Seeds", "Median MSE (range over seeds)", "Mean MSE", "Steps", "Seconds"], lines)
+
+
+def _notes() -> str:
+    hardware = sorted({result["training"]["hardware"] for row in ROWS.values() for result in _results(row)})
+    missing = [f"`{name}`" for name, row in ROWS.items() if not _results(row)]
+    return f"Hardware: {'; '.join(hardware)}.\n" + (
+        f"\nNot run yet: {', '.join(missing)}.\n" if missing else ""
+    )
+
+
+def page() -> str:
+    """The page as it stands, with each generated part made anew."""
+    parts = {data: _classification(data) for data in TITLES} | {"sinusoid": _regression(), "notes": _notes()}
+    pattern = r"(<!-- generated: ([\w-]+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda m: m[1] + parts[m[2]] + m[3], PAGE.read_text("utf-8"), flags=re.DOTALL)
+
+
+def accuracy_against_time() -> Figure:
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    methods = list(dict.fromkeys(row.method for row in ROWS.values()))
+    for axes, (data, title) in zip(figure.subplots(1, 2), TITLES.items(), strict=True):
+        for row in (row for row in ROWS.values() if row.data == data and row.method != "joint"):
+            for result in _results(row)[:1]:
+                points = [(v["seconds"] / 60, 100 * v["accuracy"]) for v in result["training"]["validations"]]
+                colour = colormaps["tab20"](methods.index(row.method))
+                axes.plot(
+                    *zip(*points, strict=True), marker="o", markersize=4, color=colour, label=row.method
+                )
+        axes.set(
+            title=title,
+            xscale="log",
+            xlabel="minutes of training",
+            ylabel="5-way 1-shot validation accuracy (%)",
+        )
+        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
+        if axes.lines:
+            axes.legend(frameon=False, fontsize=8, ncols=2, loc="lower right")
+    return figure
+
+
+def write_page() -> None:
+    PAGE.write_text(page(), "utf-8")
+    accuracy_against_time().savefig(DOCS / "figures" / "accuracy_against_time.png", dpi=90)

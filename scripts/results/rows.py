@@ -1,0 +1,66 @@
+"""The rows of the results table, and the published figures that stand beside them."""
+
+from typing import NamedTuple
+
+Size = tuple[int | None, int]
+
+
+class Published(NamedTuple):
+    """Accuracies in percent by (ways, shots). `None` is for what the sources do not say."""
+
+    accuracy: dict[Size, float]
+    transductive: bool | None
+    steps: str | None = None
+
+
+class Row(NamedTuple):
+    data: str
+    method: str
+    tests: tuple[Size, ...] = ((5, 1), (5, 5))
+    bfloat16: bool = False
+    seeds: int = 1
+
+    @property
+    def preset(self) -> str:
+        return f"{self.data}-{self.method}"
+
+    def fit_options(self) -> list[str]:
+        return ["--preset", self.preset, *(["--trainer.precision", "bf16-mixed"] if self.bfloat16 else [])]
+
+    def file_name(self, ways: int | None, shots: int, seed: int = 0) -> str:
+        return f"{self.preset}-{f'{ways}w' if ways else ''}{shots}s{f'-seed{seed}' if self.seeds > 1 else ''}.json"
+
+
+_ANY_WAYS = ((5, 1), (5, 5), (20, 1), (20, 5))
+_FIXED_HEAD = ("maml", "fomaml", "metasgd", "mamlpp", "anil", "reptile", "lstm", "incontext", "joint")
+ROWS = {
+    row.preset: row
+    for row in (
+        *(Row("omniglot", method, _ANY_WAYS, bfloat16=True) for method in ("protonet", "matching")),
+        *(Row("omniglot", method, bfloat16=True) for method in ("ridge", "logistic", "simpleshot")),
+        *(Row("omniglot", method) for method in _FIXED_HEAD),
+        *(Row("mini-imagenet", method, bfloat16=True) for method in ("simpleshot", "protonet")),
+        *(Row("mini-imagenet", method, ((5, 1),)) for method in ("maml", "reptile", "lstm")),
+        *(Row("sinusoid", method, ((None, 10),), seeds=5) for method in (*_FIXED_HEAD, "ridge")),
+    )
+}
+
+
+def _sizes(*accuracies: float) -> dict[Size, float]:
+    return dict(zip(_ANY_WAYS, accuracies, strict=False))
+
+
+PUBLISHED = {
+    "omniglot-protonet": Published(_sizes(98.8, 99.7, 96.0, 98.9), False, "early stopping"),
+    "omniglot-matching": Published(_sizes(98.1, 98.9, 93.8, 98.5), None),
+    "omniglot-maml": Published(_sizes(98.7, 99.9), True, "60,000"),
+    "omniglot-fomaml": Published(_sizes(98.3, 99.2), True),
+    "omniglot-metasgd": Published(_sizes(99.53, 99.93), None),
+    "omniglot-mamlpp": Published(_sizes(99.47, 99.93), True, "50,000"),
+    "omniglot-reptile": Published(_sizes(95.39, 98.90), False, "100,000"),
+    "mini-imagenet-simpleshot": Published(_sizes(49.69, 66.92), False, "13,500 of 256 images"),
+    "mini-imagenet-protonet": Published(_sizes(49.42, 68.20), False),
+    "mini-imagenet-maml": Published(_sizes(48.70), True, "60,000"),
+    "mini-imagenet-reptile": Published(_sizes(47.07), False, "100,000"),
+    "mini-imagenet-lstm": Published(_sizes(43.44), False, "75,000"),
+}

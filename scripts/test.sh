@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Install into .venv, then lint, type-check and test. Arguments go to pytest.
+# Tests on real data run if FEWSHOT_TEST_DATA names a folder with omniglot/ and mini-imagenet/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[[ -x .venv/bin/python ]] || "${PYTHON:-python3}" -m venv .venv
+.venv/bin/python -m pip install --quiet --editable '.[dev]'
+scripts/install_learn2learn.sh .venv/bin/python
+.venv/bin/ruff check .
+.venv/bin/ruff format --check .
+.venv/bin/mypy
+.venv/bin/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

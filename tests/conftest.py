@@ -1,0 +1,59 @@
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+import fewshot.cli
+from tests.helpers import make_mini_imagenet, make_omniglot, make_photos
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """A cache of the tests' own, and a mirror that is no address, so that nothing is ever downloaded."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        # Shared by pytest-xdist's workers.
+        base = tmp_path_factory.getbasetemp()
+        patch.setenv(
+            "FEWSHOT_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+        )
+        patch.setenv("FEWSHOT_MIRROR", "nowhere:/")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("FEWSHOT_TEST_DATA"):
+        pytest.skip("FEWSHOT_TEST_DATA does not name a folder with omniglot/ and mini-imagenet/")
+    return Path(os.environ["FEWSHOT_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def omniglot(tmp_path_factory):
+    return make_omniglot(tmp_path_factory.mktemp("omniglot"))
+
+
+@pytest.fixture(scope="session")
+def mini_imagenet(tmp_path_factory):
+    return make_mini_imagenet(tmp_path_factory.mktemp("mini"), classes=6, images=6)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return make_photos(tmp_path_factory.mktemp("photos"), classes=15, images=8)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs a command line in this process, from an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda line: fewshot.cli.run(shlex.split(line))

@@ -1,0 +1,116 @@
+"""Several processes, signals and resuming."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+from fewshot.runs.signals import UNFINISHED
+from tests import ranks
+from tests.helpers import REPOSITORY, command, stored
+
+
+def test_two_processes_give_the_answer_of_one_for_every_method(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "tests.ranks", tmp_path, "2"], cwd=REPOSITORY, check=True, timeout=400
+    )
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert_close(first, second, rtol=0, atol=0)
+    assert_close(first, ranks.outcomes(1)[1], rtol=1e-6, atol=1e-7)
+    assert all(len(scores["loss"]) == 7 for _, scores in first.values())
+
+
+class Signal(lightning.Callback):
+    """Sends this process the signal that the environment names, in the middle of the step that it names."""
+
+    def on_before_backward(self, trainer, learner, loss):
+        step, name = os.environ.get("SIGNAL_AT", "-1 none").split()
+        if trainer.global_step + 1 == int(step) and trainer.global_rank == trainer.world_size - 1:
+            os.environ.pop("SIGNAL_AT")
+            if name == "crash":
+                raise KeyError("crash")
+            os.kill(os.getpid(), getattr(signal, name))
+
+
+WITH_SIGNAL = f"--trainer.callbacks+ {__name__}.Signal"
+SHORT = (
+    "--trainer.max_steps 8 --trainer.val_check_interval 3 --data.val_episodes 2 --trainer.log_every_n_steps 1"
+)
+
+
+def curve(run):
+    return [
+        (e.step, e.value) for e in EventAccumulator(f"{run}/tensorboard").Reload().Scalars("train/objective")
+    ]
+
+
+def assert_same_run(a, b):
+    for which in ("last", "best"):
+        assert_close(stored(a, which)["state_dict"], stored(b, which)["state_dict"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "omniglot-maml --trainer.accumulate_grad_batches 2",
+        "omniglot-reptile --model.eval_inner_steps 2",
+        "omniglot-lstm --trainer.precision 64-true",
+        "omniglot-protonet --data.train_ways 6",
+    ],
+)
+def test_an_interrupted_run_ends_on_identical_weights(options, cli, omniglot, monkeypatch):
+    monkeypatch.setattr("fewshot.figures.evaluation_figures", lambda *_: {})
+    small = f"--data.root {omniglot} --model.network.filters 4 --data.tasks_per_step 2"
+    fit = f"fit --preset {options} {small} {SHORT} {WITH_SIGNAL} --run_dir"
+    cli(f"{fit} whole")
+    for step, name in ((2, "SIGTERM"), (3, "SIGINT"), (4, "SIGUSR1")):
+        monkeypatch.setenv("SIGNAL_AT", f"{step} {name}")
+        assert cli(f"{fit} cut") == UNFINISHED and stored("cut")["global_step"] == step
+    monkeypatch.setenv("SIGNAL_AT", "8 crash")
+    with pytest.raises(KeyError):
+        cli(f"{fit} cut")
+    assert stored("cut")["global_step"] == 6
+    time.sleep(1)  # TensorBoard orders event files by names that hold whole seconds.
+    assert cli(f"{fit} cut") == 0
+    assert_same_run("whole", "cut")
+    assert curve("cut") == curve("whole")
+    assert [entry["step"] for entry in stored("cut")["fewshot"]["run"]["validations"]] == [3, 6, 8]
+
+
+def test_under_slurm_the_warning_requeues_the_array_task_and_a_cancel_does_not(cli, monkeypatch, tmp_path):
+    (fake := tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> calls\n')
+    fake.chmod(0o755)
+    job = {"SLURM_JOB_ID": "12", "SLURM_ARRAY_JOB_ID": "10", "SLURM_ARRAY_TASK_ID": "2"}
+    for name, value in (job | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}).items():
+        monkeypatch.setenv(name, value)
+    for moment in ("1 SIGTERM", "2 SIGUSR1"):
+        monkeypatch.setenv("SIGNAL_AT", moment)
+        assert cli(f"fit --preset sinusoid-maml {SHORT} {WITH_SIGNAL}") == UNFINISHED
+    assert Path("calls").read_text() == "requeue 10_2\n"
+
+
+def test_a_signal_to_one_rank_stops_both_and_another_layout_finishes_the_run(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    fit = f"fit --preset sinusoid-maml {SHORT} {WITH_SIGNAL} --trainer.precision 64-true --run_dir"
+    two = command(*f"{fit} cut --trainer.devices 2".split(), env=os.environ | {"SIGNAL_AT": "4 SIGTERM"})
+    output = two.communicate(timeout=200)[0]
+    assert two.returncode == UNFINISHED and "at step 4" in output, output
+    cli(f"{fit} cut")
+    cli(f"{fit} whole")
+    assert_close(stored("cut")["state_dict"], stored("whole")["state_dict"])
+
+
+def test_when_a_rank_dies_the_job_ends(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    fit = f"fit --preset sinusoid-maml {SHORT} {WITH_SIGNAL} --run_dir run --trainer.devices 2"
+    two = command(*fit.split(), env=os.environ | {"SIGNAL_AT": "5 SIGKILL"})
+    two.communicate(timeout=200)
+    assert two.returncode not in (0, UNFINISHED) and stored("run")["global_step"] == 3

@@ -1,0 +1,125 @@
+"""MAML and its relatives, against finite differences, derivations and learn2learn."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import datamodules
+import fewshot
+from tests.helpers import Patterns, assert_matches_finite_differences, conv, double, flat, meta_gradient
+
+CASES = {
+    "mlp": lambda: (fewshot.MLP(1, 1, hidden=[8, 8]), datamodules.Sinusoid()),
+    "pooled": lambda: (conv(3), Patterns()),
+    "strided": lambda: (conv(3, strided=True), Patterns()),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    network, data = CASES[request.param]()
+    for name, weight in network.named_parameters():
+        if "norm" in name:
+            nn.init.normal_(weight)  # Negative scales take another route through the fused block.
+    return network.double(), double(data.episode("val", 0))
+
+
+@pytest.mark.parametrize("normalisation", ["support", "transductive", "running"])
+@pytest.mark.parametrize("steps", [2, 7])
+def test_the_meta_gradient_equals_finite_differences(case, normalisation, steps):
+    learner = fewshot.MAML(case[0], inner_steps=steps, inner_lr=0.02, normalisation=normalisation)
+    assert_matches_finite_differences(learner, case[1])
+
+
+@pytest.mark.parametrize("method", [fewshot.MetaSGD, fewshot.MAMLPlusPlus])
+def test_learned_rates_have_the_right_gradient_too(case, method):
+    assert_matches_finite_differences(method(case[0], inner_steps=6, inner_lr=0.02).double(), case[1])
+
+
+def test_the_first_order_gradient_is_not_the_true_one(case):
+    with pytest.raises(AssertionError):
+        assert_matches_finite_differences(fewshot.FOMAML(case[0], inner_lr=0.05), case[1])
+
+
+@pytest.mark.parametrize("method", ["MAML", "FOMAML", "MetaSGD"])
+def test_it_equals_learn2learn(case, method):
+    algorithms = pytest.importorskip("learn2learn", reason="scripts/test.sh installs learn2learn").algorithms
+    network, (x, y, queries, targets) = case
+    ours = getattr(fewshot, method)(network, inner_steps=3, inner_lr=0.03125, normalisation="transductive")
+    reference = algorithms.MetaSGD if method == "MetaSGD" else algorithms.MAML
+    theirs = reference(copy.deepcopy(network), lr=0.03125, first_order=method == "FOMAML").double()
+    clone = theirs.clone()
+    for _ in range(3):
+        clone.adapt(ours.loss(clone(x), y))
+    expected = torch.autograd.grad(ours.loss(clone(queries), targets), list(theirs.parameters()))
+    assert_close(meta_gradient(ours, case[1]), flat(expected))
+
+
+def test_one_step_is_the_query_gradient_through_i_minus_alpha_h():
+    network, episode = (
+        fewshot.MLP(1, 1, hidden=[5], activation="tanh").double(),
+        double(datamodules.Sinusoid().episode("val", 0)),
+    )
+
+    def loss(theta, x, y):
+        w1, b1, w2, b2 = theta.split([5, 5, 5, 1])
+        return (((x * w1 + b1).tanh() @ w2 + b2 - y[:, 0]) ** 2).mean()
+
+    theta = flat(network.parameters())
+    adapted = theta - 0.1 * torch.func.grad(loss)(theta, *episode[:2])
+    g, hessian = torch.func.grad(loss)(adapted, *episode[2:]), torch.func.hessian(loss)(theta, *episode[:2])
+    assert_close(meta_gradient(fewshot.MAML(network, inner_lr=0.1), episode), g - 0.1 * hessian @ g)
+    assert_close(meta_gradient(fewshot.FOMAML(network, inner_lr=0.1), episode), g)
+
+
+def test_anil_is_maml_on_the_head_and_embeds_the_support_once():
+    learner, passes = fewshot.ANIL(conv(), outputs=3, inner_steps=7, inner_lr=0.3).double(), []
+    x, y, queries, _ = episode = double(Patterns().episode("val", 0))
+    nn.init.normal_(learner.head.weight)
+    assert_matches_finite_differences(learner, episode)
+    embed = learner.conditioned(x)
+    expected = fewshot.MAML(learner.head, inner_steps=7, inner_lr=0.3).adapt(embed(x), y)(embed(queries))
+    learner.network.register_forward_hook(lambda *_: passes.append(1))
+    assert_close(learner.adapt(x, y)(queries), expected)
+    assert len(passes) == 2
+
+
+@pytest.mark.parametrize(("progress", "share"), [(0, 0.2), (0.05, 0.1), (0.5, 0.006)])
+def test_maml_plus_plus_weighs_its_steps_as_published(progress, share):
+    learner, episode = fewshot.MAMLPlusPlus(conv(3)).double(), double(Patterns().episode("val", 0))
+    learner.progress.fill_(progress)
+    losses = []
+    for steps in range(1, 6):
+        plain = fewshot.MAML(learner.network, inner_steps=steps, adapt_norm=False)
+        losses.append(plain.meta_loss(episode).loss)
+    assert_close(learner.meta_loss(episode).loss, share * sum(losses[:4]) + (1 - 4 * share) * losses[4])
+
+
+def test_maml_plus_plus_has_its_own_norm_weights_at_each_step():
+    learner, episode = (
+        fewshot.MAMLPlusPlus(conv(3), inner_steps=3).double(),
+        double(Patterns().episode("val", 0)),
+    )
+    before = [predict(episode.query_x) for predict in learner.adapt_steps(*episode[:2])]
+    learner.norm_offsets[1].data[2] += 1
+    after = [predict(episode.query_x) for predict in learner.adapt_steps(*episode[:2])]
+    assert list(map(torch.equal, before, after)) == [True, True, True, False]
+
+
+def test_a_transductive_prediction_does_depend_on_the_other_queries():
+    x, y, queries, _ = Patterns().episode("val", 0)
+    learner = fewshot.MAML(conv(3), normalisation="transductive")
+    assert (
+        learner.transductive
+        and not fewshot.MAML(fewshot.MLP(1, 1), normalisation="transductive").transductive
+    )
+    assert not torch.allclose(learner.adapt(x, y)(queries)[:2], learner.adapt(x, y)(queries[:2]))
+
+
+def test_eval_mode_changes_no_prediction():
+    x, y, queries, _ = Patterns().episode("val", 0)
+    learner = fewshot.MAML(conv(3))
+    assert torch.equal(learner.train().adapt(x, y)(queries), learner.eval().adapt(x, y)(queries))

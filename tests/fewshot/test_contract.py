@@ -1,0 +1,154 @@
+"""What every method promises."""
+
+import copy
+import doctest
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import datamodules
+import fewshot
+from datamodules.items import ArrayItems
+from fewshot.batching import MetaGradient
+from fewshot.plan import Plan
+from tests.helpers import METHODS, Patterns, conv, double, patterns_for, trainer
+
+LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300}
+LEARNERS = {
+    cls
+    for cls in vars(fewshot).values()
+    if inspect.isclass(cls) and cls.__module__.startswith("fewshot.methods")
+}
+
+
+@pytest.fixture(scope="module", params=METHODS)
+def trained(request):
+    """Two float64 steps of a stock Trainer, so that state and statistics are no longer at their start."""
+    torch.manual_seed(0)
+    learner = METHODS[request.param](conv)
+    fit = trainer(2, precision="64-true")
+    fit.fit(learner, patterns_for(learner))
+    return learner, fit
+
+
+@pytest.fixture
+def learner(trained):
+    return trained[0].eval()
+
+
+def test_every_method_is_listed():
+    assert {type(make(conv)) for make in METHODS.values()} == LEARNERS
+
+
+@pytest.mark.parametrize("cls", sorted(LEARNERS, key=str), ids=lambda cls: cls.__name__)
+def test_the_docstrings_example_runs(cls):
+    [example] = doctest.DocTestFinder(recurse=False).find(
+        cls, globs={"fewshot": fewshot, "datamodules": datamodules}
+    )
+    outcome = doctest.DocTestRunner().run(example)
+    assert outcome.attempted and not outcome.failed
+
+
+class Blobs(datamodules.EpisodicDataModule):
+    """Classes differ in three coordinates, and six others hold louder noise, which a learner must learn to ignore."""
+
+    def load(self, split):
+        draws = datamodules.Draws(0, split, range(200))
+        signal = draws.normal(1, 3) + 0.1 * draws.normal(20, 3)
+        points = (
+            torch.from_numpy(np.concatenate([signal, 1.5 * draws.normal(20, 6)], 2)).float().flatten(0, 1)
+        )
+        count = 24 if split == "train" and self.supervised_batch else 200
+        return datamodules.ClassTasks(
+            ArrayItems(points), {str(i): np.arange(20) + 20 * i for i in range(count)}, ""
+        )
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_it_learns_an_easy_task(name):
+    learner = METHODS[name](lambda outputs: fewshot.MLP(9, outputs, hidden=[24]))
+    sizes = {"ways": 3, "shots": 3, "queries": 6, "tasks_per_step": 2 if name == "logistic" else 8}
+    data = Blobs(**sizes, test_episodes=60, supervised_batch=32 if learner.supervised else None)
+    [before] = trainer().test(learner, data, verbose=False)
+    trainer(LONGER.get(name, 60), limit_val_batches=0).fit(learner.train(), data)
+    [after] = trainer().test(learner, data, verbose=False)
+    # With labels shuffled per episode, joint training has nothing to learn; only its fine-tuning can show.
+    assert after["test/accuracy"] > (0.45 if name == "joint" else max(0.6, before["test/accuracy"] + 0.1))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_query_gives_the_same_output_alone_and_among_any_others(learner, training):
+    x, y, queries, _ = double(Patterns().episode("test", 0))
+    predict = learner.train(training).adapt(x, y)
+    together, order = predict(queries), torch.randperm(len(queries))
+    assert_close(torch.cat([predict(query[None]) for query in queries]), together)
+    assert_close(predict(torch.cat([queries[order], 50 * torch.rand_like(queries)]))[:6], together[order])
+
+
+def test_evaluation_changes_no_state_and_episode_order_does_not_matter(learner):
+    before, data = copy.deepcopy(learner.state_dict()), Patterns()
+    trainer(precision="64-true").test(learner, data, verbose=False)
+    for i in reversed(range(7)):
+        x, y, queries, labels = double(data.episode("test", i))
+        with torch.inference_mode():
+            loss = learner.eval().loss(learner.adapt(x.clone(), y.clone())(queries), labels)
+        assert_close(learner.scores.values["loss"][i, -1], loss.clone())
+    assert_close(learner.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_checkpoint_reloads_to_the_same_outputs(trained, learner, tmp_path):
+    learner.trainer = trained[1]
+    trained[1].save_checkpoint(tmp_path / "a.ckpt")
+    loaded = fewshot.load(tmp_path / "a.ckpt")
+    x, y, queries, _ = double(Patterns().episode("test", 0))
+    assert type(loaded) is type(learner)
+    assert torch.equal(loaded.adapt(x, y)(queries), learner.adapt(x, y)(queries))
+
+
+def test_batched_chunked_traced_and_looped_tasks_agree(trained):
+    learner = trained[0].train()
+    loader = patterns_for(learner).train_dataloader()
+    first, second = loader[0], loader[1]
+    for batch in (first, second):
+        batch.episodes = double(batch.episodes)
+    looped = MetaGradient(learner, learner.meta_loss, Plan(1))(second)
+    assert sum(gradient.norm() for gradient in looped[0]) > 0
+    if learner.plan == Plan(1):
+        assert isinstance(learner, fewshot.Logistic) or learner.context, "this method should batch"
+        return
+    for plan in (Plan(5), Plan(2), Plan(5, "traced")):
+        step = MetaGradient(learner, learner.meta_loss, plan)
+        step(first)  # A trace must not hold on to the batch that it was made from.
+        assert_close(step(second), looped)
+
+
+def test_unequal_shots_work(learner):
+    x, y, queries, _ = double(Patterns().episode("test", 0))
+    logits = learner.adapt(x[1:], y[1:])(queries[:1])
+    assert logits.shape == (1, 3) and logits.isfinite().all()
+
+
+def test_other_ways_work_or_are_clearly_refused(learner):
+    x, y, queries, _ = double(Patterns(ways=2).episode("test", 0))
+    if isinstance(learner, fewshot.InnerLoopLearner | fewshot.InContext):
+        with pytest.raises(fewshot.InputError, match=r"3 outputs.*2-way"):
+            learner.adapt(x, y)
+    else:
+        assert learner.adapt(x, y)(queries).shape == (4, 2)
+    with pytest.raises(fewshot.InputError, match="from 0 to ways - 1"):
+        learner.adapt(x, y + 1)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_mixed_precision_clipping_and_accumulation_keep_float32_outside_the_network(name):
+    learner, seen = METHODS[name](conv), set()
+    learner.network.blocks[0].register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    options = {"gradient_clip_val": 1.0, "accumulate_grad_batches": 2, "limit_val_batches": 0}
+    loss, outputs = learner.loss, set()
+    learner.loss = lambda predictions, y: outputs.add(predictions.dtype) or loss(predictions, y)
+    trainer(1, precision="bf16-mixed", **options).fit(learner, patterns_for(learner, tasks_per_step=2))
+    assert torch.bfloat16 in seen and outputs == {torch.float32}
+    assert all(x.isfinite().all() and x.dtype != torch.bfloat16 for x in learner.state_dict().values())

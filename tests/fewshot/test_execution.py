@@ -1,0 +1,347 @@
+"""Fast paths against plain ones, users' own modules, memory, and the outer step."""
+
+import copy
+
+import lightning
+import pytest
+import timm
+import torch
+import torch._inductor.config
+from torch import nn
+from torch.testing import assert_close
+
+import datamodules
+import fewshot
+from fewshot.batching import MetaGradient, as_tensors
+from fewshot.forward import Conditioned
+from fewshot.kernels.convolution import convolve
+from fewshot.kernels.moments import moments_and_pool
+from fewshot.networks.block import ConvBlock
+from fewshot.plan import Plan, choose_plan
+from tests.helpers import (
+    METHODS,
+    SHAPE,
+    Patterns,
+    assert_matches_finite_differences,
+    conv,
+    double,
+    flat,
+    patterns_for,
+    trainer,
+)
+
+
+def float64_batch(data, number=0):
+    batch = data.train_dataloader()[number]
+    batch.episodes = double(batch.episodes)
+    return batch
+
+
+def sums(learner, batch, plan):
+    return MetaGradient(learner, learner.meta_loss, plan)(batch)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x, w: convolve(x, w, 1),
+        lambda x, w: convolve(x, w, 2),
+        lambda x, w: moments_and_pool(x * w.sum(), True),
+    ],
+)
+def test_kernels_have_right_first_and_second_derivatives(kernel):
+    inputs = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 2, 5, 4), (3, 2, 3, 3))
+    ]
+    assert torch.autograd.gradcheck(kernel, inputs) and torch.autograd.gradgradcheck(kernel, inputs)
+
+
+def test_moments_stay_accurate_over_a_million_values_far_from_zero():
+    z = (100 + torch.randn(150, 4, 84, 84)).contiguous(memory_format=torch.channels_last)
+    variance, mean = torch.var_mean(z.double(), (0, 2, 3), correction=0)
+    assert_close(moments_and_pool(z, False)[:2], (mean.float(), variance.float()), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    "network", [conv, lambda n: conv(n, strided=True), lambda n: fewshot.ResNet12(SHAPE, n, [3, 4])]
+)
+@pytest.mark.parametrize("name", ["maml", "protonet"])
+def test_the_fused_block_equals_the_plain_one(network, name, monkeypatch):
+    learner, batch = METHODS[name](network).double(), float64_batch(Patterns())
+    for block in (module for module in learner.modules() if isinstance(module, ConvBlock)):
+        nn.init.normal_(block.norm.weight)
+    fused = sums(learner, batch, Plan(5))
+    monkeypatch.setattr(ConvBlock, "fused", False)
+    assert_close(fused, sums(learner, batch, Plan(1)))
+
+
+@pytest.mark.parametrize("network", [conv, lambda: timm.create_model("test_efficientnet", in_chans=1)])
+def test_each_normalisation_equals_stock_batch_norm(network):
+    network, (x, _, queries, _) = network().double(), double(Patterns().episode("val", 0))
+    stock = copy.deepcopy(network)
+    assert_close(Conditioned(network, x, "running")(queries), stock.eval()(queries))
+    assert_close(Conditioned(network, x, "transductive")(queries), stock.train()(queries))
+    assert_close(Conditioned(network, x, "support")(x[:2]), stock(x)[:2])
+
+
+@pytest.mark.parametrize("plan", [Plan(1), Plan(5), Plan(1, "traced")])
+def test_recomputed_steps_give_the_stored_graphs_gradient(plan, monkeypatch):
+    learner, batch = (
+        fewshot.MAML(conv(3), inner_steps=3, adapt_norm=False).double(),
+        float64_batch(Patterns()),
+    )
+    kept = sums(learner, batch, Plan(1))
+    monkeypatch.setattr(fewshot.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
+    assert_close(sums(learner, batch, plan), kept)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (fewshot.MAML(fewshot.MLP(1, 1), inner_steps=2), datamodules.Sinusoid(tasks_per_step=3)),
+        lambda: (
+            fewshot.MAML(nn.Sequential(ConvBlock(1, 2, 2, True), nn.Flatten(), nn.Linear(32, 3))),
+            Patterns(),
+        ),
+    ],
+    ids=["mlp", "convolution"],
+)
+@pytest.mark.filterwarnings("error:The step could not be compiled")
+def test_the_compiled_second_order_gradient_equals_the_eager_one(make):
+    learner, data = make()
+    compiled = MetaGradient(learner.double(), learner.meta_loss, Plan(5, "compiled"))
+    for number in range(2):
+        batch = float64_batch(data, number)
+        assert_close(compiled(batch), sums(learner, batch, Plan(1)))
+        with torch.no_grad():
+            next(learner.parameters()).mul_(0.9)
+
+
+def test_a_machine_with_no_compiler_still_trains():
+    learner, batch = fewshot.MAML(fewshot.MLP(1, 1)).double(), float64_batch(datamodules.Sinusoid())
+    with (
+        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.warns(match="runs as a trace"),
+    ):
+        assert_close(sums(learner, batch, Plan(25, "compiled")), sums(learner, batch, Plan(1)))
+
+
+class Wrapped(nn.Module):
+    def __init__(self, layer, call=lambda layer, x: layer(x)):
+        super().__init__()
+        self.layer, self.call = layer, call
+        self.head, self.unused = nn.Linear(256, 3), nn.Linear(2, 2)
+        self.head.bias.requires_grad = False
+
+    def forward(self, x):
+        return self.head(self.call(self.layer, x[:, 0]).contiguous().view(len(x), -1))
+
+
+OWN = {
+    "batch norm": lambda: Wrapped(nn.BatchNorm1d(16)),
+    "attention": lambda: Wrapped(nn.TransformerEncoderLayer(16, 2, 8, dropout=0, batch_first=True)),
+    "instance norm": lambda: Wrapped(nn.Sequential(nn.Linear(16, 16), nn.InstanceNorm1d(16, affine=True))),
+    "group norm": lambda: Wrapped(nn.Sequential(nn.Linear(16, 16), nn.GroupNorm(4, 16))),
+    "gru": lambda: Wrapped(nn.GRU(16, 16, batch_first=True), lambda layer, x: layer(x)[0]),
+    "lstm": lambda: Wrapped(nn.LSTM(16, 16, batch_first=True), lambda layer, x: layer(x)[0]),
+    "branch": lambda: Wrapped(nn.Tanh(), lambda layer, x: layer(x) if x.sum() > 0 else x),
+    "numpy": lambda: Wrapped(nn.Tanh(), lambda layer, x: layer(torch.from_numpy(x.numpy()))),
+}
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_any_module_with_frozen_and_unused_weights_gets_the_exact_gradient(name):
+    learner = fewshot.MAML(OWN[name](), inner_steps=2)
+    frozen, data = learner.network.head.bias.clone(), Patterns()
+    trainer(1).fit(learner, data)
+    assert torch.equal(frozen, learner.network.head.bias)
+    assert learner.plan.tasks_per_chunk > 1 or name not in ("batch norm", "group norm")
+    assert_matches_finite_differences(learner.double(), double(data.episode("val", 0)), directions=1)
+    assert_close(
+        sums(learner, float64_batch(data), learner.plan), sums(learner, float64_batch(data), Plan(1))
+    )
+
+
+def test_dropout_follows_the_episode_also_through_recomputed_steps(monkeypatch):
+    learner = fewshot.MAML(Wrapped(nn.Dropout()), inner_steps=2).double()
+    whole = sums(learner, float64_batch(Patterns(tasks_per_step=2)), Plan(1))[0]
+    monkeypatch.setattr(fewshot.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
+    second, first = (sums(learner, float64_batch(Patterns(tasks_per_step=1), n), Plan(1))[0] for n in (1, 0))
+    assert_close(flat(whole), flat(first) + flat(second))
+
+
+def test_only_a_long_run_of_known_code_is_traced_or_compiled():
+    def mode(network, steps, compile=None):
+        learner, batch = fewshot.MAML(network), datamodules.Sinusoid().train_dataloader()[0]
+        return choose_plan(
+            learner, lambda e: as_tensors(learner.meta_loss, e), batch, steps, None, compile
+        ).mode
+
+    class Own(fewshot.MLP):
+        pass
+
+    assert [mode(fewshot.MLP(1, 1), n) for n in (10, 5000, 70000)] == ["eager", "traced", "compiled"]
+    assert [mode(Own(1, 1), 70000), mode(Own(1, 1), 1, True), mode(fewshot.MLP(1, 1), 70000, False)] == [
+        "eager",
+        "compiled",
+        "eager",
+    ]
+
+
+def test_a_trace_follows_the_annealed_loss_and_a_setting_that_a_callback_changes():
+    class Slower(lightning.Callback):
+        def on_train_batch_start(self, trainer, learner, batch, index):
+            learner.anneal = 0.9 if index < 50 else 0.7
+
+    weights = {}
+    for compile in (None, False):
+        torch.manual_seed(0)
+        learner = fewshot.MAMLPlusPlus(fewshot.MLP(1, 1, hidden=[4]), inner_steps=2, compile=compile)
+        trainer(100, precision="64-true", callbacks=[Slower()]).fit(
+            learner, datamodules.Sinusoid(tasks_per_step=2)
+        )
+        weights[learner.plan.mode] = learner.state_dict()
+    assert_close(weights["traced"], weights["eager"])
+
+
+def peak_bytes(function):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return (
+        torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max().item()
+    )
+
+
+def test_memory_hardly_grows_with_inner_steps_or_tasks():
+    def peak(steps, tasks):
+        learner, batch = (
+            fewshot.MAML(conv(3), inner_steps=steps),
+            Patterns(shots=6, tasks_per_step=tasks).train_dataloader()[0],
+        )
+        return peak_bytes(lambda: sums(learner, batch, Plan(1)))
+
+    assert max(peak(25, 1), peak(5, 5)) < 1.5 * peak(5, 1)
+
+
+def test_evaluation_memory_is_flat_in_steps():
+    def peak(steps):
+        learner = fewshot.MAML(conv(3), inner_steps=steps)
+        return peak_bytes(lambda: trainer().validate(learner, Patterns(), verbose=False))
+
+    assert peak(20) < 1.2 * peak(2)
+
+
+def test_evaluation_embeds_each_image_once():
+    learner, rows = fewshot.ProtoNet(conv()), []
+    learner.network.register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    trainer().test(learner, Patterns(test_episodes=300), verbose=False)
+    assert sum(rows) <= 24 * 8 + 13  # Beyond the images: one trial episode, and one image to learn the size.
+
+
+@pytest.mark.parametrize("name", ["maml", "protonet", "reptile-adam"])
+def test_accumulating_batches_equals_one_large_batch(name):
+    states = []
+    for tasks, batches in ((4, 1), (2, 2)):
+        torch.manual_seed(0)
+        learner = METHODS[name](conv)
+        options = {"accumulate_grad_batches": batches, "gradient_clip_val": 0.1, "precision": "64-true"}
+        trainer(2, **options).fit(learner, patterns_for(learner, tasks_per_step=tasks))
+        states.append(learner.state_dict())
+    assert_close(*states)
+
+
+def test_clipping_bounds_the_step():
+    learner = fewshot.MAML(fewshot.MLP(1, 1), optimizer="sgd", lr=1.0)
+    before = flat(learner.parameters())
+    trainer(1, gradient_clip_val=0.01).fit(learner, datamodules.Sinusoid())
+    assert (flat(learner.parameters()) - before).norm() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "reference"),
+    [
+        ("cosine", lambda o: torch.optim.lr_scheduler.CosineAnnealingLR(o, 10)),
+        ("linear", lambda o: torch.optim.lr_scheduler.LinearLR(o, 1.0, 0.0, 10)),
+        ("halving", lambda o: torch.optim.lr_scheduler.StepLR(o, 3, 0.5)),
+    ],
+)
+def test_schedules_equal_torchs(schedule, reference):
+    learner = fewshot.MAML(fewshot.MLP(1, 1), schedule=schedule, halve_every=3)
+    scheduler = reference(optimizer := learner.configure_optimizers())
+    for step in range(10):
+        assert learner.outer_loop.rate(step, 10) == pytest.approx(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+
+
+def test_a_stock_trainer_counting_epochs_never_repeats_an_episode_or_reads_the_test_split(tmp_path):
+    seen, data = [], Patterns(tasks_per_step=2)
+
+    class Watch(lightning.Callback):
+        def on_train_batch_start(self, trainer, learner, batch, index):
+            seen.extend(batch.indices)
+
+    stock = lightning.Trainer(
+        max_epochs=2, limit_train_batches=3, callbacks=[Watch()], default_root_dir=tmp_path
+    )
+    stock.fit(fewshot.MAML(conv(3)), data)
+    assert seen == list(range(12)) and "test" not in data._loaded
+    assert {
+        "val/loss",
+        "val/accuracy",
+        "val/loss_before",
+        "val/accuracy_before",
+    } <= stock.callback_metrics.keys()
+
+
+def test_accuracy_before_adapting_is_chance_even_on_training_classes():
+    learner = fewshot.MAML(fewshot.MLP(40, 5), lr=0.01, inner_lr=0.1)
+    data = datamodules.Subspace(classes=6, shots=3, queries=5, test_episodes=400)
+    data.load = lambda split: datamodules.Subspace(classes=6).load("train")
+    trainer(80).fit(learner, data)
+    [scores] = trainer().test(learner, data, verbose=False)
+    assert scores["test/accuracy_before"] == pytest.approx(0.2, abs=0.03) and scores["test/accuracy"] > 0.5
+
+
+def test_a_live_network_is_asked_for_at_loading(tmp_path):
+    learner, fit = fewshot.MAML(OWN["batch norm"](), inner_steps=3), trainer(1)
+    fit.fit(learner, Patterns())
+    fit.save_checkpoint(tmp_path / "a.ckpt")
+    with pytest.raises(fewshot.InputError, match="network="):
+        fewshot.load(tmp_path / "a.ckpt")
+    loaded = fewshot.load(tmp_path / "a.ckpt", network=OWN["batch norm"]())
+    assert loaded.inner_steps == 3
+    assert_close(loaded.state_dict(), learner.state_dict())
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("name", METHODS)
+def test_a_timm_backbone_serves_under_every_method(name, frozen):
+    learner = METHODS[name](
+        lambda outputs: fewshot.Pretrained("test_resnet", outputs, frozen, 16, pretrained=False)
+    )
+    before = copy.deepcopy(learner.network.backbone.state_dict())
+    fit = trainer(2, limit_val_batches=0)
+    if frozen and name in ("protonet", "matching"):
+        with pytest.raises(fewshot.InputError, match="no weight to train"):
+            fit.fit(learner, Patterns())
+        return
+    fit.fit(learner, patterns_for(learner, tasks_per_step=1))
+    assert all(map(torch.equal, before.values(), learner.network.backbone.state_dict().values())) == frozen
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("name", METHODS)
+def test_a_gpu_gives_the_cpus_answer(name, compile):
+    states = []
+    for accelerator in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        learner = METHODS[name](conv)
+        learner.compile_step = compile and accelerator == "cuda"
+        trainer(3, accelerator=accelerator, devices=1, precision="64-true").fit(
+            learner, patterns_for(learner)
+        )
+        states.append((learner.state_dict(), learner.scores.values))
+    assert_close(*states, rtol=1e-3, atol=1e-4, check_device=False)

@@ -1,0 +1,157 @@
+"""Small data sets, and a small learner of every kind."""
+
+import io
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import lightning
+import numpy as np
+import torch
+from PIL import Image
+
+import datamodules
+import fewshot
+from datamodules.ravi import CLASSES
+
+REPOSITORY = Path(__file__).parent.parent
+SHAPE = (1, 16, 16)
+
+
+def conv(outputs=None, **options):
+    return fewshot.Conv4(SHAPE, outputs, **{"filters": 6} | options)
+
+
+# A new method joins the contract, distribution and resume tests by being listed here.
+# Each entry takes a function that builds a network from its number of outputs.
+METHODS = {
+    "maml": lambda net: fewshot.MAML(net(3), inner_lr=0.2, inner_steps=2, lr=0.01),
+    "fomaml": lambda net: fewshot.FOMAML(net(3), inner_lr=0.2, inner_steps=2, lr=0.01),
+    "reptile": lambda net: fewshot.Reptile(
+        net(3), inner_lr=0.1, inner_steps=3, inner_batch=4, eval_inner_steps=6
+    ),
+    "reptile-adam": lambda net: fewshot.Reptile(net(3), inner_optimizer="adam", inner_steps=3, inner_batch=4),
+    "joint": lambda net: fewshot.Joint(net(3), inner_lr=0.1, inner_steps=5, lr=0.01),
+    "metasgd": lambda net: fewshot.MetaSGD(net(3), inner_lr=0.2, lr=0.01),
+    "anil": lambda net: fewshot.ANIL(net(None), outputs=3, inner_lr=0.2, inner_steps=2, lr=0.01),
+    "mamlpp": lambda net: fewshot.MAMLPlusPlus(net(3), inner_lr=0.2, inner_steps=2, lr=0.01),
+    "lstm": lambda net: fewshot.LSTMMetaLearner(net(3), inner_lr=0.2, inner_steps=2, hidden=3, lr=0.01),
+    "protonet": lambda net: fewshot.ProtoNet(net(None), lr=0.01),
+    "matching": lambda net: fewshot.MatchingNetwork(net(None), lr=0.01),
+    "matching-context": lambda net: fewshot.MatchingNetwork(net(None), full_context=True, lr=0.01),
+    "ridge": lambda net: fewshot.Ridge(net(None), lr=0.01),
+    "logistic": lambda net: fewshot.Logistic(net(None), lr=0.01),
+    "simpleshot": lambda net: fewshot.SimpleShot(net(None), classes=24, lr=0.01),
+    "incontext": lambda net: fewshot.InContext(net(None), outputs=3, width=16, heads=1, layers=1, lr=0.01),
+}
+
+
+class Patterns(datamodules.EpisodicDataModule):
+    """Noisy copies of random images: 24 classes in each split."""
+
+    def __init__(self, ways: int = 3, shots: int = 2, queries: int = 2, **kwargs):
+        defaults = {"tasks_per_step": 5, "val_episodes": 4, "test_episodes": 7}
+        super().__init__(ways=ways, shots=shots, queries=queries, **defaults | kwargs)
+
+    def load(self, split):
+        from datamodules.augment import Augment
+        from datamodules.items import ArrayItems
+
+        draws = datamodules.Draws(0, split, range(24))
+        images = (
+            torch.from_numpy(draws.uniform(1, *SHAPE) + 0.3 * draws.uniform(8, *SHAPE)).float().flatten(0, 1)
+        )
+        classes = {f"{split}{i}": np.arange(8 * i, 8 * i + 8) for i in range(24)}
+        return datamodules.ClassTasks(
+            ArrayItems(images), classes, split, Augment(shift=0.02) if split == "train" else None
+        )
+
+
+def patterns_for(learner, **options):
+    return Patterns(supervised_batch=6 if learner.supervised else None, **options)
+
+
+def trainer(steps=-1, **options):
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    defaults = {"accelerator": "cpu", "num_sanity_val_steps": 0}
+    return lightning.Trainer(max_steps=steps, **quiet | defaults | options)
+
+
+def double(episode):
+    return episode.to(torch.device("cpu"), torch.float64)
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def meta_gradient(learner, episode):
+    weights = [w for w in learner.parameters() if w.requires_grad]
+    return flat(torch.autograd.grad(learner.meta_loss(episode).loss, weights, materialize_grads=True))
+
+
+def assert_matches_finite_differences(learner, episode, directions=3, rtol=1e-5):
+    weights = [w for w in learner.parameters() if w.requires_grad]
+    start, gradient = flat(weights), meta_gradient(learner, episode)
+
+    def loss_at(point):
+        with torch.no_grad():
+            for weight, part in zip(weights, point.split([w.numel() for w in weights]), strict=True):
+                weight.copy_(part.view_as(weight))
+            return learner.meta_loss(episode).loss
+
+    for _ in range(directions):
+        step = 1e-6 * torch.nn.functional.normalize(torch.randn_like(start), dim=0)
+        difference = (loss_at(start + step) - loss_at(start - step)) / 2
+        torch.testing.assert_close(gradient @ step / 1e-6, difference / 1e-6, rtol=rtol, atol=1e-8)
+    loss_at(start)
+
+
+def command(*arguments, **options):
+    """The real command, in a process of its own."""
+    line = [sys.executable, "-m", "fewshot", *map(str, arguments)]
+    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def stored(run, which="last"):
+    return torch.load(Path(run, "checkpoints", f"{which}.ckpt"), weights_only=True)
+
+
+def make_omniglot(root):
+    """The two archives, with random drawings under real alphabets' names."""
+    random = np.random.default_rng(0)
+    parts = {"images_background": {"Greek": 12, "Hebrew": 5}, "images_evaluation": {"Angelic": 4, "Keble": 5}}
+    for part, alphabets in parts.items():
+        with zipfile.ZipFile(root / f"{part}.zip", "w") as archive:
+            for alphabet, characters in alphabets.items():
+                for character, drawing in np.ndindex(characters, 20):
+                    Image.fromarray(random.random((35, 35)) > 0.2).save(file := io.BytesIO(), "PNG")
+                    name = f"{part}/{alphabet}/character{character + 1:02}/0001_{drawing + 1:02}.png"
+                    archive.writestr(name, file.getvalue())
+    return root
+
+
+def make_mini_imagenet(root, classes, images):
+    random = np.random.default_rng(0)
+    for split, names in CLASSES.items():
+        for name in sorted(names)[:classes]:
+            (root / split / name).mkdir(parents=True)
+            for i in range(images):
+                image = Image.fromarray(random.integers(256, size=(6, 6, 3), dtype=np.uint8)).resize((84, 84))
+                image.save(root / split / name / f"{name}{2 * i + 1:08}.jpg")
+    return root
+
+
+def make_photos(root, classes, images):
+    """Each class is a coarse colour pattern, under a little noise."""
+    random = np.random.default_rng(0)
+    for label in range(classes):
+        (folder := root / f"class{label:02}").mkdir(parents=True)
+        pattern = random.integers(216, size=(4, 4, 3))
+        for i in range(images):
+            pixels = (pattern + random.integers(40, size=(4, 4, 3))).astype(np.uint8)
+            Image.fromarray(pixels).resize((40, 32)).save(folder / f"{i}.png")
+    return root
