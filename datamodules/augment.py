@@ -43,9 +43,7 @@ class Augment:
         if self.flip:
             width = width.copysign(chance[:, 5])
         cos, sin = angle.cos(), angle.sin()
-        matrix = torch.stack(
-            [width * cos, -height * sin, centre[:, 0], width * sin, height * cos, centre[:, 1]], dim=1
-        )
+        matrix = torch.stack([width * cos, -height * sin, centre[:, 0], width * sin, height * cos, centre[:, 1]], dim=1)
         grid = F.affine_grid(matrix.view(-1, 2, 3), list(images.shape), align_corners=False)
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 

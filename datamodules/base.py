@@ -188,9 +188,7 @@ class EpisodicDataModule(LightningDataModule, ABC):
         return min(max(_EVALUATION_BATCH_ELEMENTS // elements, 8), 100)
 
     def _loader(self, split: Split, batch_size: int, episodes: int) -> EpisodeLoader:
-        loader = EpisodeLoader(
-            self.tasks(split), self.size(split), self._seed(split), split, batch_size, episodes
-        )
+        loader = EpisodeLoader(self.tasks(split), self.size(split), self._seed(split), split, batch_size, episodes)
         loader.num_workers = self.num_workers
         if self.trainer:
             loader.rank, loader.world_size = self.trainer.global_rank, self.trainer.world_size

@@ -39,14 +39,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FEWSHOT_CACHE") or platformdirs.user_cache_dir("fewshot"))
 
 
-def cached_images(
-    name: str, root: Path, sources: Sequence[Path], decode: Callable[[], Decoded]
-) -> CachedImages:
+def cached_images(name: str, root: Path, sources: Sequence[Path], decode: Callable[[], Decoded]) -> CachedImages:
     """The images that `decode` gives, which is called only if a file among `sources` has changed."""
     folder = cache_folder() / f"{name}-{digest_of(os.fsencode(root.resolve()))}"
-    stamps = [
-        (os.path.relpath(path, root), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources
-    ]
+    stamps = [(os.path.relpath(path, root), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources]
     stem = folder / digest_of(ascii((_VERSION, stamps)).encode())
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -34,8 +34,6 @@ def fetch(base_url: str, name: str, md5: str, *, allowed: bool, advice: str) -> 
         with FileLock(folder / f"{name}.lock"):
             return Path(pooch.retrieve(url, f"md5:{md5}", fname=name, path=folder, progressbar=True))
     except ValueError as error:
-        raise InputError(
-            f"{url} sent something other than {name}: its checksum is wrong. {advice}"
-        ) from error
+        raise InputError(f"{url} sent something other than {name}: its checksum is wrong. {advice}") from error
     except OSError as error:
         raise InputError(f"Could not download {url} ({type(error).__name__}). {advice}") from error

@@ -51,9 +51,7 @@ class Batch:
     """
 
     # Not a dataclass, which Lightning would copy field by field at every step.
-    def __init__(
-        self, episodes: Episode, indices: range, seeds: list[int], ways: int | None, total: int
-    ) -> None:
+    def __init__(self, episodes: Episode, indices: range, seeds: list[int], ways: int | None, total: int) -> None:
         self.episodes, self.indices, self.seeds, self.ways, self.total = episodes, indices, seeds, ways, total
         self.embedded = False
 

@@ -15,7 +15,7 @@ from datamodules.base import EpisodicDataModule
 from datamodules.classes import ClassTasks, rows_by_class
 from datamodules.episode import Split
 from datamodules.errors import InputError
-from datamodules.images import ImageFormat
+from datamodules.images import ImageFormat, pixels_of
 from datamodules.items import Ids, Items
 from datamodules.randomness import Draws
 from datamodules.splitting import Splitter
@@ -53,18 +53,13 @@ class DatasetItems(Items):
     def gather(self, ids: Ids) -> Tensor:
         inputs = [self._tensor(self.dataset[int(row)][0]) for row in (ids if len(ids) else [0])]
         if len({x.shape for x in inputs}) > 1:
-            raise InputError(
-                "The data set's inputs differ in shape. Pass `size`, or resize in its transform."
-            )
+            raise InputError("The data set's inputs differ in shape. Pass `size`, or resize in its transform.")
         return torch.stack(inputs)[: len(ids)]
 
     def _tensor(self, x: Any) -> Tensor:
         if isinstance(x, Image.Image):
-            grey = x.mode in ("1", "L") and not self.format
-            plain = (
-                None if self.format else np.atleast_3d(x.convert("L" if grey else "RGB")).transpose(2, 0, 1)
-            )
-            x = np.array(self.format.convert(x) if self.format else plain)
+            mode = "L" if x.mode in ("1", "L") else "RGB"
+            x = self.format.convert(x) if self.format else pixels_of(x.convert(mode))
         x = torch.as_tensor(x)
         return x / 255 if x.dtype == torch.uint8 else x.float() if x.is_floating_point() else x
 
@@ -86,9 +81,7 @@ def dataset_tasks(dataset: Any, labels: Sequence[Any], format: ImageFormat | Non
     # Reading every item would take long, so the labels and a few items stand for the contents.
     with global_seed(0):
         sample = items.gather(np.linspace(0, len(items) - 1, 8, dtype=np.int64))
-    return DatasetTasks(
-        items, rows_by_class(names), digest_of(ascii(names).encode(), sample.numpy().tobytes())
-    )
+    return DatasetTasks(items, rows_by_class(names), digest_of(ascii(names).encode(), sample.numpy().tobytes()))
 
 
 class FromDataset(EpisodicDataModule):

@@ -94,9 +94,7 @@ def _sampled_classes(source: Any) -> dict[str, set[str]]:
     """Digests of the first few examples of each class that the source yields."""
     dataset = source.dataset if hasattr(source, "sample_task_description") else source
     if not hasattr(dataset, "labels_to_indices"):
-        raise InputError(
-            f"Expected a learn2learn task set or MetaDataset, but got a {type(source).__name__}."
-        )
+        raise InputError(f"Expected a learn2learn task set or MetaDataset, but got a {type(source).__name__}.")
     labels, quiet = set(dataset.labels) if dataset is source else set(), 0
     with global_seed(0):
         while dataset is not source and quiet < _QUIET_TASKS:

@@ -92,9 +92,7 @@ class ImageFolder(EpisodicDataModule):
     @cached_property
     def _images(self) -> tuple[CachedImages, dict[str, Ids]]:
         """All splits are decoded together, because a duplicate can only be seen across them."""
-        named = sorted(
-            (name, path) for part in self._classes.values() for name in part for path in part[name]
-        )
+        named = sorted((name, path) for part in self._classes.values() for name in part for path in part[name])
         labels, paths = [name for name, _ in named], [path for _, path in named]
         cache_name = f"folder-{self.format.size}x{self.format.channels}{'-inverted' * self.format.invert}"
         images = cached_images(cache_name, self.root, paths, lambda: (labels, map(self.format.read, paths)))

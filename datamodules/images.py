@@ -79,7 +79,12 @@ class ImageFormat:
         # Converting first matters: Pillow resizes 1-bit and palette images without any filter.
         image = image.convert("L" if self.channels == 1 else "RGB")
         image = image.resize((self.size, self.size), Image.Resampling.LANCZOS)
-        return np.atleast_3d(ImageOps.invert(image) if self.invert else image).transpose(2, 0, 1)
+        return pixels_of(ImageOps.invert(image) if self.invert else image)
+
+
+def pixels_of(image: Image.Image) -> Pixels:
+    """An 8-bit image as (channels, height, width)."""
+    return np.atleast_3d(np.array(image)).transpose(2, 0, 1)
 
 
 def _is_clutter(name: str) -> bool:

@@ -148,13 +148,9 @@ def _read_list(path: Path) -> list[tuple[str, str]]:
         if match := re.search(r"(n\d{8})\d{8}\.\w+", line, re.IGNORECASE):
             pairs.add((match[1].lower(), match[0].lower()))
         elif pairs and re.search(r"n\d", line):
-            raise InputError(
-                f"{path}, line {number}: expected a name like n0153282900000005.jpg in {line!r}."
-            )
+            raise InputError(f"{path}, line {number}: expected a name like n0153282900000005.jpg in {line!r}.")
     if not pairs:
-        raise InputError(
-            f"{path} lists no names like n0153282900000005.jpg. Save Ravi's list there as UTF-8."
-        )
+        raise InputError(f"{path} lists no names like n0153282900000005.jpg. Save Ravi's list there as UTF-8.")
     return sorted(pairs)
 
 

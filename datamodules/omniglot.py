@@ -129,6 +129,4 @@ def _read(files: list[Path]) -> list[tuple[str, bytes]]:
         with zipfile.ZipFile(files[0]) as archive:
             return [(f"{files[0]}/{name}", archive.read(name)) for name in archive.namelist()]
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
-        raise InputError(
-            f"{files[0]} is truncated or corrupt ({error}). Replace it with the one at {URL}."
-        ) from error
+        raise InputError(f"{files[0]} is truncated or corrupt ({error}). Replace it with the one at {URL}.") from error

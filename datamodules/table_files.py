@@ -54,9 +54,7 @@ class TableFile:
         """Labels as typed, less the spaces around them: `007` and `NA` are labels like any other."""
         cells = self.column(name).astype("str").fillna("").str.strip()
         if (cells == "").any():
-            raise InputError(
-                f"{self.path}, row {(cells == '').idxmax()}, column {name!r} is empty. Fill it in."
-            )
+            raise InputError(f"{self.path}, row {(cells == '').idxmax()}, column {name!r} is empty. Fill it in.")
         spellings: dict[str, str] = {}
         for label in [] if exact else cells.unique():
             if (other := spellings.setdefault(_key(label), label)) != label:
@@ -77,9 +75,7 @@ class TableFile:
             values[:, i] = parsed.to_numpy(np.float64, na_value=np.nan)
             if len(bad := cells.index[~np.isfinite(values[:, i])]):
                 cell = cells[bad[0]]
-                problem = (
-                    "is empty" if pd.isna(cell) or not str(cell).strip() else f"holds {cell!r}, not a number"
-                )
+                problem = "is empty" if pd.isna(cell) or not str(cell).strip() else f"holds {cell!r}, not a number"
                 raise InputError(
                     f"{self.path}, row {bad[0]}, column {name!r} {problem} ({len(bad)} such cell(s) in it). "
                     "Correct it, or train on other columns with --data.features."
@@ -91,9 +87,7 @@ class TableFile:
         proven = [mark for mark, other in (".,", ",.") if _first(texts, _proof_of(mark, other))]
         if len(proven) == 1:
             return proven[0]
-        doubtful = r"[-+]?[\d.]*\d,\d" + (
-            r"|[-+]?\d+\.\d{3}$" if self.separator == ";" and not proven else ""
-        )
+        doubtful = r"[-+]?[\d.]*\d,\d" + (r"|[-+]?\d+\.\d{3}$" if self.separator == ";" and not proven else "")
         if found := _first(texts, doubtful):
             raise InputError(
                 f"{self.path}, {found}: cannot tell whether the decimal mark is a point or a comma. Use one "
@@ -120,7 +114,7 @@ def _proof_of(mark: str, other: str) -> str:
 def _first(texts: dict[str, pd.Series], pattern: str) -> str | None:
     for name, cells in texts.items():
         if (found := cells.str.match(pattern)).any():
-            return f"row {found.idxmax()}, column {name!r}, {cells[found.idxmax()]!r}"
+            return f"row {found.idxmax()}, column {name!r}, {cells[found].iloc[0]!r}"
     return None
 
 
@@ -129,9 +123,7 @@ def _parsed(cells: pd.Series, decimal: str) -> pd.Series:
     grouped = cells.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{decimal}]\d*)?")
     cells = cells.mask(grouped, cells.str.replace(group, ""))
     cells = cells.mask(cells.str.contains(group, regex=False), "").str.replace(decimal, ".")
-    return cells.where(cells.str.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?")).astype(
-        "float64"
-    )
+    return cells.where(cells.str.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?")).astype("float64")
 
 
 def read_table(
@@ -182,21 +174,23 @@ def _read_csv(path: Path, required: Sequence[str], encoding: str) -> tuple[pd.Da
     names = range(len(header) + 1)
     try:
         frame = pd.read_csv(
-            io.BytesIO(body), sep=separator, header=None, names=names, dtype="str", na_filter=False,
-            skip_blank_lines=False, skipinitialspace=True,
-        ).fillna("")  # fmt: skip
+            io.BytesIO(body),
+            sep=separator,
+            header=None,
+            names=names,
+            dtype="str",
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        ).fillna("")
     except pd.errors.ParserError as error:
-        raise InputError(
-            f"{path} has a broken row, counting from the header: {str(error).strip()}"
-        ) from error
+        raise InputError(f"{path} has a broken row, counting from the header: {str(error).strip()}") from error
     frame = frame.set_axis(frame.index + start + 1)
     filled = frame.apply(lambda cells: cells.str.strip() != "")
     repeats_header = (frame.iloc[:, :-1] == frame.iloc[0, :-1]).all(axis=1)
     last_named = max(i for i, name in enumerate(header) if name.strip())
     if (overlong := filled.iloc[:, last_named + 1 :].any(axis=1)).any():
-        raise InputError(
-            f"{path}, row {overlong.idxmax()} has more cells than the header. Quote or remove them."
-        )
+        raise InputError(f"{path}, row {overlong.idxmax()} has more cells than the header. Quote or remove them.")
     frame = frame[filled.any(axis=1) & ~repeats_header].iloc[:, :-1]
     return frame.set_axis([name.strip() for name in header], axis=1), separator
 
@@ -213,9 +207,7 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, s
         ]
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV table: {error}.") from error
-    best = max(
-        candidates, key=lambda c: (len(wanted & set(map(_key, c[2]))), len(c[2])), default=(0, ",", [])
-    )
+    best = max(candidates, key=lambda c: (len(wanted & set(map(_key, c[2]))), len(c[2])), default=(0, ",", []))
     for name in required:
         if _key(name) not in map(_key, best[2]):
             raise InputError(f"{path} has no column called {name!r}. Its header seems to be: {best[2][:30]}.")

@@ -72,17 +72,13 @@ class MetaGradient:
         loss, *named = _map(self.task, episodes, seed, batch)
         with torch.autocast(loss.device.type, enabled=False):
             gradients = torch.autograd.grad(loss.sum(), self.weights, materialize_grads=True)
-        metrics, state = (
-            {k: v.detach().sum(0) if loss.ndim else v.detach() for k, v in d.items()} for d in named
-        )
+        metrics, state = ({k: v.detach().sum(0) if loss.ndim else v.detach() for k, v in d.items()} for d in named)
         return list(gradients), metrics, state
 
     def _run_graph(self, episodes: Episode, seed: int, batch: Batch) -> Sums:
         tasks, inputs = len(episodes.support_x), [*self._tensors, *(part.contiguous() for part in episodes)]
         # A trace holds the settings as constants, and a callback may change one, such as `inner_lr`.
-        settings = (
-            v for k, v in vars(self.learner).items() if k[0] != "_" and isinstance(v, int | float | str)
-        )
+        settings = (v for k, v in vars(self.learner).items() if k[0] != "_" and isinstance(v, int | float | str))
         if (key := (tasks, *settings)) not in self._graphs:
             self._graphs[key] = capture(
                 lambda *tensors: self._run(Episode(*tensors[-4:]), seed, batch),
@@ -99,15 +95,15 @@ def add_values(total: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, T
 
 class _WithGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: Sequence[Tensor], *weights: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return value.clone()
+    def forward(ctx: Any, value: Tensor, scale: float, gradients: Sequence[Tensor], *weights: Tensor) -> Tensor:
+        ctx.scale, ctx.gradients = scale, gradients
+        return value * scale
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *torch._foreach_mul(ctx.gradients, scale)
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *torch._foreach_mul(ctx.gradients, factor * ctx.scale)
 
 
-def with_gradient(value: Tensor, gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    """`value` as a loss with these gradients, so that DDP, clipping and accumulation treat it as any other."""
-    return _WithGradient.apply(value, gradients, *weights)
+def with_gradient(value: Tensor, scale: float, gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """`scale · value` as a loss, given the gradients of `value`, so that Lightning treats it as any other."""
+    return _WithGradient.apply(value, scale, gradients, *weights)

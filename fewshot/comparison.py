@@ -69,9 +69,7 @@ def rank(results: dict[str, Result]) -> tuple[str, list[Entry]]:
     entries = []
     for group in groups.values():
         names = list(group.values())
-        rows = [
-            [math.inf if x is None else x for x in results[n]["per_episode"][metric][:shared]] for n in names
-        ]
+        rows = [[math.inf if x is None else x for x in results[n]["per_episode"][metric][:shared]] for n in names]
         entries.append(Entry(names, results[names[0]]["method"], torch.tensor(rows, dtype=torch.float64)))
     entries.sort(key=lambda entry: entry.score["mean"], reverse=metric == "accuracy")
     for entry in entries[1:]:

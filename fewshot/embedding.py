@@ -23,9 +23,7 @@ class EmbeddingLearner(MetaLearner):
 
     second_order = False
 
-    def __init__(
-        self, network: nn.Module, *, normalisation: Normalisation = "running", **kwargs: Any
-    ) -> None:
+    def __init__(self, network: nn.Module, *, normalisation: Normalisation = "running", **kwargs: Any) -> None:
         super().__init__(network, normalisation=normalisation, **kwargs)
 
     def adapt(self, support_x: Tensor, support_y: Tensor) -> Predictor:

@@ -57,9 +57,7 @@ class Evaluator:
     def _curve(self, embedded: bool, episode: Episode) -> Tensor:
         """A (scored steps, metrics) table for one task."""
         support = episode.support_x, episode.support_y
-        predictors = (
-            [self.learner.adapt_embedded(*support)] if embedded else self.learner.adapt_steps(*support)
-        )
+        predictors = [self.learner.adapt_embedded(*support)] if embedded else self.learner.adapt_steps(*support)
 
         def row(predict: Predictor) -> Tensor:
             metrics = self.learner.query_outcome(predict(episode.query_x), episode.query_y).metrics

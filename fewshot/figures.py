@@ -54,9 +54,7 @@ def adaptation_curve(scores: Scores) -> Figure:
 def fits(learner: MetaLearner, episodes: list[Episode]) -> Figure:
     """Predictions before and after adapting, for regression from one number to one."""
     figure = Figure(figsize=(3 * len(episodes), 3), layout="constrained")
-    for axes, (x, y, query_x, query_y) in zip(
-        figure.subplots(1, len(episodes), sharey=True), episodes, strict=True
-    ):
+    for axes, (x, y, query_x, query_y) in zip(figure.subplots(1, len(episodes), sharey=True), episodes, strict=True):
         seen = torch.cat([x, query_x])
         grid = torch.linspace(seen.min(), seen.max(), 200).to(x).view(-1, *x.shape[1:])
         predictors = learner.adapt_steps(x, y)
@@ -98,9 +96,7 @@ def episode_images(episode: Episode, logits: Tensor) -> Figure:
 
 def trace_curves(traces: dict[str, Tensor]) -> Figure:
     figure = Figure(figsize=(4.5 * len(traces), 3.2), layout="constrained")
-    for axes, (name, values) in zip(
-        figure.subplots(1, len(traces), squeeze=False)[0], traces.items(), strict=True
-    ):
+    for axes, (name, values) in zip(figure.subplots(1, len(traces), squeeze=False)[0], traces.items(), strict=True):
         axes.plot(range(1, len(values) + 1), values.cpu(), marker=".", color="C0")
         axes.set(xlabel="adaptation step", title=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

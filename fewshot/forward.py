@@ -20,9 +20,7 @@ from fewshot.normalisation import (
 from fewshot.task import Weights, current_settings
 
 
-def run_network(
-    network: nn.Module, x: Tensor, statistics: Statistics, weights: Weights | None = None
-) -> Tensor:
+def run_network(network: nn.Module, x: Tensor, statistics: Statistics, weights: Weights | None = None) -> Tensor:
     """`network(x)`, with `weights` in place of its own. Mixed precision begins and ends here."""
     reduced = current_settings().autocast
     with ExitStack() as stack:

@@ -12,9 +12,7 @@ from fewshot.task import current_settings, task_settings
 Loss = Callable[..., Tensor]
 
 
-def gradients_and_loss(
-    loss: Loss, inputs: Sequence[Tensor], count: int, *, differentiable: bool
-) -> tuple[Tensor, ...]:
+def gradients_and_loss(loss: Loss, inputs: Sequence[Tensor], count: int, *, differentiable: bool) -> tuple[Tensor, ...]:
     """The gradients of `loss(*inputs)` by its first `count` inputs, followed by its value.
 
     Unless `differentiable`, the results are constants. An unused input gets a zero gradient.
@@ -88,9 +86,7 @@ class _Recomputed(torch.autograd.Function):
             return torch.stack([(x * v).sum() for x, v in zip(outputs, vectors, strict=True)]).sum()
 
         with step.replay():
-            *found, _ = gradients_and_loss(
-                projection, [inputs[i] for i in needed], len(needed), differentiable=False
-            )
+            *found, _ = gradients_and_loss(projection, [inputs[i] for i in needed], len(needed), differentiable=False)
         by_position = dict(zip(needed, found, strict=True))
         return None, *map(by_position.get, range(len(inputs)))
 

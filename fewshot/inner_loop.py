@@ -135,9 +135,7 @@ class InnerLoopLearner(MetaLearner):
             *values, x, y = tensors
             named = dict(zip(names, values, strict=True))
             with twice_differentiable(self.adapted_module):
-                return self.loss(
-                    Conditioned(self.adapted_module, x, self.normalisation, named).support_output, y
-                )
+                return self.loss(Conditioned(self.adapted_module, x, self.normalisation, named).support_output, y)
 
         inputs = [*(weights[name] for name in names), x, y]
         if differentiable and step >= STEPS_KEPT_IN_MEMORY:

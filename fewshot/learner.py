@@ -221,7 +221,7 @@ class MetaLearner(Recorded, LightningModule):
         self._tasks_per_batch = batch.total
         # DDP averages over processes, which turns this into the mean over tasks however they are shared.
         scale = self.trainer.world_size / batch.total
-        return scale * with_gradient(metrics["objective"], gradients, self._meta_gradient.weights)
+        return with_gradient(metrics["objective"], scale, gradients, self._meta_gradient.weights)
 
     def _training_plan(self, batch: Batch) -> Plan:
         """A resumed run keeps its plan, and with it its rounding."""
@@ -247,7 +247,8 @@ class MetaLearner(Recorded, LightningModule):
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         """Log means over the steps since the last entry. Only here does a step wait for the device."""
         step = self.global_step
-        due = step % (self.trainer.log_every_n_steps or math.inf) == 0 or step == self._steps
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        due = step % (interval or math.inf) == 0 or step == self._steps
         if self._state_tasks or not due:
             return
         sums = {name: torch.stack([m[name] for m in self._unlogged]).sum() for name in self._unlogged[0]}
@@ -260,9 +261,7 @@ class MetaLearner(Recorded, LightningModule):
     def _sum_over_processes(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.trainer.world_size == 1 or not values:
             return values
-        flat = self.trainer.strategy.reduce(
-            torch.cat([v.flatten() for v in values.values()]), reduce_op="sum"
-        )
+        flat = self.trainer.strategy.reduce(torch.cat([v.flatten() for v in values.values()]), reduce_op="sum")
         parts = flat.split([value.numel() for value in values.values()])
         return {name: part.view_as(value) for (name, value), part in zip(values.items(), parts, strict=True)}
 

@@ -109,9 +109,7 @@ def normalising(network: nn.Module, statistics: Statistics) -> Iterator[None]:
 class _RedirectBatchNorm(TorchFunctionMode):
     """Catching the function, rather than swapping layers, also covers subclasses such as timm's."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
 

@@ -71,9 +71,7 @@ def choose_plan(
         return Plan(chunk, "compiled" if compile else "eager")
     saved = steps * (operations * _SAVED_PER_OPERATION + batch.total * size * _SAVED_PER_ELEMENT)
     repays = saved > _COMPILE_START + operations * _COMPILE_PER_OPERATION
-    return Plan(
-        chunk, "compiled" if small and repays and operations <= _MOST_OPERATIONS_COMPILED else "traced"
-    )
+    return Plan(chunk, "compiled" if small and repays and operations <= _MOST_OPERATIONS_COMPILED else "traced")
 
 
 def _is_static(learner: nn.Module) -> bool:

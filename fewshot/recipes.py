@@ -131,18 +131,12 @@ def check_stored(recipe: Any, trust: Collection[str]) -> None:
 
     The parser reads a bare string as an import path wherever a class is expected.
     """
-    if (
-        not isinstance(recipe, dict)
-        or not recipe.get("class_path")
-        or recipe.keys() - {"class_path", "init_args"}
-    ):
+    if not isinstance(recipe, dict) or not recipe.get("class_path") or recipe.keys() - {"class_path", "init_args"}:
         raise InputError(f"The run's settings are damaged: {recipe!r:.80} does not describe a class.")
     parameters = constructor_parameters(resolve(recipe["class_path"], trust))
     for name, value in recipe.get("init_args", {}).items():
         if name not in parameters:
-            raise InputError(
-                f"The run's settings are damaged: {recipe['class_path']} has no option {name!r}."
-            )
+            raise InputError(f"The run's settings are damaged: {recipe['class_path']} has no option {name!r}.")
         takes_text = re.search(r"\b(str|Literal|Path|enum)\b", str(parameters[name].annotation))
         if isinstance(value, dict) and "class_path" in value:
             check_stored(value, trust)

@@ -71,12 +71,7 @@ def count_ways(support_y: Tensor) -> int:
     if ways := current_settings().ways:
         return ways
     present = support_y.unique().tolist()
-    if (
-        support_y.is_floating_point()
-        or support_y.ndim != 1
-        or not present
-        or present != [*range(len(present))]
-    ):
+    if support_y.is_floating_point() or support_y.ndim != 1 or not present or present != [*range(len(present))]:
         raise InputError(
             "Support labels must be a vector of integers from 0 to ways - 1, with an example of each. "
             f"These have type {support_y.dtype}, shape {tuple(support_y.shape)} and values {present[:10]}."

@@ -38,14 +38,10 @@ def training(name: str, options: Any) -> list[dict[str, Any]]:
         torch.save((learner, [data.train_dataloader()[i].episodes for i in range(4)]), saved.name)
         field = {"fewshot": Contender(run_ours, name, options.root)}
         if options.bfloat16:
-            field["fewshot, bfloat16"] = Contender(
-                run_ours, name, options.root, "--trainer.precision", "bf16-mixed"
-            )
+            field["fewshot, bfloat16"] = Contender(run_ours, name, options.root, "--trainer.precision", "bf16-mixed")
         for peer in WORKLOADS[name].peers:
             field[peer] = Contender(run_peer, peer, False, saved.name, str(learner.device))
-            field[f"{peer}, our allocator setting"] = Contender(
-                run_peer, peer, True, saved.name, str(learner.device)
-            )
+            field[f"{peer}, our allocator setting"] = Contender(run_peer, peer, True, saved.name, str(learner.device))
     rates = []
     for _ in range(1 + options.rounds):  # The first round warms up.
         for contender in field.values():
@@ -81,9 +77,7 @@ EXTRAS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", help=f"Any of: {', '.join([*WORKLOADS, *EXTRAS])}. Default: the first six."
-    )
+    parser.add_argument("names", nargs="*", help=f"Any of: {', '.join([*WORKLOADS, *EXTRAS])}. Default: the first six.")
     parser.add_argument("--root", help="A folder with omniglot/ and mini-imagenet/.")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--bfloat16", action="store_true", help="Also time ours under bf16-mixed.")

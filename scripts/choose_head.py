@@ -37,18 +37,14 @@ SIZES = {"5-way 1-shot": [1] * 5, "5-way 5-shot": [5] * 5, "1, 2, 5, 10 and 20 s
 def embedded(root: Path, split: Split, images: int, network: Any) -> ClassTasks:
     """The first images of each class, read and embedded as `predict` does it."""
     read, classes = ImageFormat(network.size).read, class_folders(root / split)
-    batches = (
-        torch.from_numpy(np.stack([read(p) for p in paths[:images]])) / 255 for paths in classes.values()
-    )
+    batches = (torch.from_numpy(np.stack([read(p) for p in paths[:images]])) / 255 for paths in classes.values())
     features = torch.cat([network(x) for x in tqdm(batches, split, len(classes), leave=False)])
     rows = {name: np.arange(i * images, (i + 1) * images) for i, name in enumerate(classes)}
     return ClassTasks(ArrayItems(features), rows, "")
 
 
 @torch.no_grad()
-def measure(
-    learner: fewshot.MetaLearner, tasks: ClassTasks, shots: list[int], episodes: int
-) -> dict[str, float]:
+def measure(learner: fewshot.MetaLearner, tasks: ClassTasks, shots: list[int], episodes: int) -> dict[str, float]:
     batch = tasks.draw(Draws(0, "heads", range(episodes)), EpisodeSize(len(shots), max(shots), 15))
     outputs = []
     for x, y, queries, _ in zip(*batch, strict=True):
@@ -71,10 +67,7 @@ def calibration_error(confidence: Tensor, right: Tensor) -> float:
 
 
 def show(name: str, scores: list[dict[str, float]]) -> None:
-    cells = (
-        f"{100 * s['mean']:.1f} ± {100 * s['ci95']:.1f}, loss {s['loss']:.3f}, ECE {s['ece']:.3f}"
-        for s in scores
-    )
+    cells = (f"{100 * s['mean']:.1f} ± {100 * s['ci95']:.1f}, loss {s['loss']:.3f}, ECE {s['ece']:.3f}" for s in scores)
     print(f"| {name} | {' | '.join(cells)} |")
 
 

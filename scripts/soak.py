@@ -66,9 +66,7 @@ def kills(folder: Path, count: int) -> None:
     for name in ("cut", "whole"):
         start(f"{fit}/{name}").join()
     difference = largest_difference(folder / "cut", folder / "whole")
-    print(
-        f"{count} kills, {in_saves} of them during a save. Largest difference in the weights: {difference:g}"
-    )
+    print(f"{count} kills, {in_saves} of them during a save. Largest difference in the weights: {difference:g}")
     sys.exit(difference != 0)
 
 

@@ -16,9 +16,7 @@ def isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Shared by pytest-xdist's workers.
         base = tmp_path_factory.getbasetemp()
-        patch.setenv(
-            "FEWSHOT_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
-        )
+        patch.setenv("FEWSHOT_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
         patch.setenv("FEWSHOT_MIRROR", "nowhere:/")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield

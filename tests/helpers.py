@@ -28,9 +28,7 @@ def conv(outputs=None, **options):
 METHODS = {
     "maml": lambda net: fewshot.MAML(net(3), inner_lr=0.2, inner_steps=2, lr=0.01),
     "fomaml": lambda net: fewshot.FOMAML(net(3), inner_lr=0.2, inner_steps=2, lr=0.01),
-    "reptile": lambda net: fewshot.Reptile(
-        net(3), inner_lr=0.1, inner_steps=3, inner_batch=4, eval_inner_steps=6
-    ),
+    "reptile": lambda net: fewshot.Reptile(net(3), inner_lr=0.1, inner_steps=3, inner_batch=4, eval_inner_steps=6),
     "reptile-adam": lambda net: fewshot.Reptile(net(3), inner_optimizer="adam", inner_steps=3, inner_batch=4),
     "joint": lambda net: fewshot.Joint(net(3), inner_lr=0.1, inner_steps=5, lr=0.01),
     "metasgd": lambda net: fewshot.MetaSGD(net(3), inner_lr=0.2, lr=0.01),
@@ -59,9 +57,7 @@ class Patterns(datamodules.EpisodicDataModule):
         from datamodules.items import ArrayItems
 
         draws = datamodules.Draws(0, split, range(24))
-        images = (
-            torch.from_numpy(draws.uniform(1, *SHAPE) + 0.3 * draws.uniform(8, *SHAPE)).float().flatten(0, 1)
-        )
+        images = torch.from_numpy(draws.uniform(1, *SHAPE) + 0.3 * draws.uniform(8, *SHAPE)).float().flatten(0, 1)
         classes = {f"{split}{i}": np.arange(8 * i, 8 * i + 8) for i in range(24)}
         return datamodules.ClassTasks(
             ArrayItems(images), classes, split, Augment(shift=0.02) if split == "train" else None
@@ -73,9 +69,7 @@ def patterns_for(learner, **options):
 
 
 def trainer(steps=-1, **options):
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     defaults = {"accelerator": "cpu", "num_sanity_val_steps": 0}
     return lightning.Trainer(max_steps=steps, **quiet | defaults | options)
 

@@ -20,9 +20,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     parser = Parser(command, __doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="Run folders, or result files.")
     parser.add_argument("--output", type=Path, help="Write the table to a .md, .csv or .tex file.")
-    parser.add_argument(
-        "--plot", type=Path, help="Where to save the plot (default: beside --output, or compare.png)."
-    )
+    parser.add_argument("--plot", type=Path, help="Where to save the plot (default: beside --output, or compare.png).")
     options = parser.parse_args(arguments)
     output = options.output
     if output and output.suffix.lower() not in (".csv", *_WRITERS):
@@ -91,9 +89,7 @@ def _numbers(metric: str, entries: list[Entry]) -> tuple[list[str], list[list[ob
     rows: list[list[object]] = []
     for e in entries:
         difference = e.difference.values() if e.difference else (None, None)
-        rows.append(
-            [", ".join(e.names), e.method, len(e.names), *e.score.values(), e.seed_deviation, *difference]
-        )
+        rows.append([", ".join(e.names), e.method, len(e.names), *e.score.values(), e.seed_deviation, *difference])
     return header, rows
 
 

@@ -60,9 +60,7 @@ def main(command: str, options: Sequence[str]) -> int:
         }
         result["training"] |= _training(folder, checkpoint)
         changes = differences(base | {"checkpoint": "best"} | _ALL_BATCHES, settings)
-        _save(
-            result, folder.results / f"{_file_name(command, changes)}.json", settings["output"], learner, data
-        )
+        _save(result, folder.results / f"{_file_name(command, changes)}.json", settings["output"], learner, data)
     return 0
 
 
@@ -85,22 +83,14 @@ def _stored_settings(trained: Config, checkpoint: Checkpoint, trust: Collection[
 def _apply_steps(arguments: Config, trained: Config, options: Sequence[str]) -> None:
     """Nothing trains here, so `--model.inner_steps` can only mean the steps of this evaluation."""
     given = {option.split("=")[0].replace(".init_args", "") for option in options}
-    if (
-        "--model.inner_steps" in given
-        and "--model.eval_inner_steps" not in given
-        and "eval_inner_steps" in trained
-    ):
+    if "--model.inner_steps" in given and "--model.eval_inner_steps" not in given and "eval_inner_steps" in trained:
         arguments |= {"eval_inner_steps": arguments["inner_steps"], "inner_steps": trained["inner_steps"]}
 
 
-def _result(
-    learner: MetaLearner, data: EpisodicDataModule, split: Split, settings: Config, trained: Config
-) -> Result:
+def _result(learner: MetaLearner, data: EpisodicDataModule, split: Split, settings: Config, trained: Config) -> Result:
     assert learner.scores is not None
     summary = learner.scores.summary()
-    shown = {
-        key: value for key, value in flatten(trained).items() if key not in MAY_CHANGE and value is not None
-    }
+    shown = {key: value for key, value in flatten(trained).items() if key not in MAY_CHANGE and value is not None}
     return {
         "format": RESULT_FORMAT,
         "method": type(learner).__name__,
@@ -137,9 +127,7 @@ def _file_name(command: str, changes: dict[str, tuple[Any, Any]]) -> str:
     return command + (safe if safe == exact else f"{safe}-{digest_of(exact.encode())[:8]}")
 
 
-def _save(
-    result: Result, path: Path, output: str | None, learner: MetaLearner, data: EpisodicDataModule
-) -> None:
+def _save(result: Result, path: Path, output: str | None, learner: MetaLearner, data: EpisodicDataModule) -> None:
     print(headline(result))
     if output:
         write_result(Path(output), result)
@@ -153,9 +141,7 @@ def _save(
     except OSError as error:
         if output:
             return
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Name another file with --output."
-        ) from error
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from error
     print(f"Wrote {path}")
     for name, figure in evaluation_figures(learner, data, result["split"]).items():
         figure.savefig(picture := path.with_name(f"{path.stem}-{name}.png"))

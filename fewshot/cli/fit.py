@@ -58,9 +58,7 @@ def main(command: str, options: Sequence[str]) -> int:
     if not stored:
         record = _start(learner, data, settings)
     elif record["fingerprint"] != data.tasks("train").fingerprint:
-        raise InputError(
-            f"The training data differs from what {folder.path} began on. Use another --run_dir."
-        )
+        raise InputError(f"The training data differs from what {folder.path} began on. Use another --run_dir.")
     keeper = RunKeeper(folder, record, settings["checkpoint_seconds"], lambda: folder.write_config(settings))
     trainer = _trainer(cli, folder, keeper, stored["global_step"] if stored else 0)
     keeper.record["hardware"] = provenance.hardware(trainer)
@@ -92,7 +90,11 @@ def _resolve(settings: Config) -> EpisodicDataModule:
 def _start(learner: MetaLearner, data: EpisodicDataModule, settings: Config) -> dict[str, Any]:
     """Prepare a new run's weights, and return the record of what it trains on."""
     trained_on = provenance.classes_of(data, "train")
-    record = {"fingerprint": data.tasks("train").fingerprint, "trained_on": trained_on, "pretraining": None}
+    record: dict[str, Any] = {
+        "fingerprint": data.tasks("train").fingerprint,
+        "trained_on": trained_on,
+        "pretraining": None,
+    }
     if settings["init_from"]:
         source = read_checkpoint(find_checkpoint(settings["init_from"]))
         _copy_backbone(source["state_dict"], learner, settings["init_from"])

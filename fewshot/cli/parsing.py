@@ -87,9 +87,7 @@ class Command(LightningCLI):
 
 def _with_nested_nulls(options: list[str]) -> list[str]:
     """Spell `--model.network.x null` as configuration: jsonargparse 4 would pass on the text "None"."""
-    options = [
-        part for option in options for part in re.sub(r"^(--\S+)=null$", "\\1\0null", option).split("\0")
-    ]
+    options = [part for option in options for part in re.sub(r"^(--\S+)=null$", "\\1\0null", option).split("\0")]
     for i, (key, value) in enumerate(pairwise(list(options))):
         path = key.removeprefix("--").replace(".init_args", "").split(".")
         if value == "null" and key.startswith("--model.") and len(path) > 2:
@@ -105,9 +103,7 @@ def _condensed(message: str) -> str:
     noise = r"Parser key|Does not validate|Subtypes|Errors:|Given value type|Problem with given|NestedArg"
     lines = [line.strip(" -") for line in message.splitlines()]
     causes = [line for line in lines if line and not re.search(noise, line)]
-    causes = [
-        re.sub(r"<class '([\w.]+)'>", r"\1", line).rstrip(".") for line in causes if "NoneType" not in line
-    ]
+    causes = [re.sub(r"<class '([\w.]+)'>", r"\1", line).rstrip(".") for line in causes if "NoneType" not in line]
     option = ".".join(re.findall(r'Parser key "([^"]+)"', message))
     return (f"--{option}: " if option else "") + ". ".join(list(dict.fromkeys(causes))[:3] or [message]) + "."
 

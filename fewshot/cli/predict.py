@@ -37,9 +37,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
         header = ["path" if isinstance(task, ImageTask) else "row", "label", "confidence"]
         right, held_out = task.adapted.leave_one_out()
         if held_out:
-            print(
-                f"Leave-one-out accuracy on the support set: {right / held_out:.1%} ({right} of {held_out})"
-            )
+            print(f"Leave-one-out accuracy on the support set: {right / held_out:.1%} ({right} of {held_out})")
     else:
         header = ["row", "prediction"]
     rows = write_csv(options.output, header, task.label(options.query))

@@ -25,9 +25,7 @@ class StepProgress(ProgressBar):
     def _open(self, **options: Any) -> None:
         # A job's log file gets an update twice a minute.
         pause = 0.2 if sys.stderr.isatty() else 30
-        self._bar = tqdm(
-            **options, mininterval=pause, maxinterval=60, dynamic_ncols=True, disable=not self._enabled
-        )
+        self._bar = tqdm(**options, mininterval=pause, maxinterval=60, dynamic_ncols=True, disable=not self._enabled)
 
     def on_train_start(self, trainer: Trainer, learner: LightningModule) -> None:
         self._open(desc="Training", total=trainer.max_steps, initial=trainer.global_step, unit="step")
@@ -55,9 +53,7 @@ class StepProgress(ProgressBar):
 
     def _show_metrics(self, trainer: Trainer) -> None:
         metrics = trainer.callback_metrics
-        self._bar.set_postfix(
-            {name: float(metrics[name]) for name in _SHOWN if name in metrics}, refresh=False
-        )
+        self._bar.set_postfix({name: float(metrics[name]) for name in _SHOWN if name in metrics}, refresh=False)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self._bar is not None:

@@ -37,9 +37,7 @@ def choose_learner(options: Namespace) -> MetaLearner:
     if options.run_dir:
         return load(options.run_dir, trust=options.trust)
     if options.support.is_file():
-        raise InputError(
-            "--support is a file. Tables need a --run_dir, and images a folder of class folders."
-        )
+        raise InputError("--support is a file. Tables need a --run_dir, and images a folder of class folders.")
     class_folders(options.support)  # A mistake here should not cost a download.
     learner = untrained_learner(options.backbone)
     learner.preprocessing = ImageFormat(int(learner.network.size)).record()  # type: ignore[arg-type]
@@ -53,9 +51,7 @@ def read_support(learner: MetaLearner, options: Namespace) -> "ImageTask | Table
         return ImageTask(learner, ImageFormat.from_record(record), options.support)
     from fewshot.serving.tables import TableTask  # pandas is slow to import.
 
-    return TableTask(
-        learner, TableFormat.from_record(record), options.support, options.encoding, options.decimal
-    )
+    return TableTask(learner, TableFormat.from_record(record), options.support, options.encoding, options.decimal)
 
 
 def report_unreadable(messages: list[str]) -> int:

@@ -32,9 +32,7 @@ class FOMAML(InnerLoopLearner):
             support set (`shared`), which the inner loop may already have fitted.
     """
 
-    def __init__(
-        self, network: nn.Module, *, tail: Literal["separate", "shared"] = "separate", **kwargs: Any
-    ) -> None:
+    def __init__(self, network: nn.Module, *, tail: Literal["separate", "shared"] = "separate", **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
         require_one_of(("separate", "shared"), tail=tail)
         self.tail = tail

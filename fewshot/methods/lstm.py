@@ -92,21 +92,15 @@ class LSTMMetaLearner(InnerLoopLearner):
         for batch in islice(self.mini_batches(x, y), self.steps):
             gradients, loss = self.gradients(weights, *batch)
             gradient = torch.cat([g.flatten() for g in gradients.values()])
-            inputs = torch.cat(
-                [log_and_sign(gradient), log_and_sign(loss[None]).expand(2, len(theta)), hidden]
-            )
+            inputs = torch.cat([log_and_sign(gradient), log_and_sign(loss[None]).expand(2, len(theta)), hidden])
             write, keep, read, candidate = _affine(self.cell, inputs).chunk(4)
             memory = keep.sigmoid() * memory + write.sigmoid() * candidate.tanh()
             hidden = read.sigmoid() * memory.tanh()
-            gates = (
-                _affine(self.gates, torch.cat([hidden, theta[None]])) + self.gate_recurrence[:, None] * gates
-            )
+            gates = _affine(self.gates, torch.cat([hidden, theta[None]])) + self.gate_recurrence[:, None] * gates
             forget, step_size = opened = gates.sigmoid()
             theta = forget * theta - step_size * gradient
             parts = theta.split([weight.numel() for weight in adapting.values()])
-            weights = weights | {
-                n: part.view_as(w) for (n, w), part in zip(adapting.items(), parts, strict=True)
-            }
+            weights = weights | {n: part.view_as(w) for (n, w), part in zip(adapting.items(), parts, strict=True)}
             yield weights, opened
 
 

@@ -58,9 +58,7 @@ class MAMLPlusPlus(MAML):
 
     def update(self, weights: Weights, gradients: Weights, step: int) -> Weights:
         step, initial = min(step, self.inner_steps - 1), self.initial_weights()
-        norms = {
-            n: initial[n] + offset[step] for n, offset in zip(self.norm_names, self.norm_offsets, strict=True)
-        }
+        norms = {n: initial[n] + offset[step] for n, offset in zip(self.norm_names, self.norm_offsets, strict=True)}
         return norms | {
             n: weights[n] - rate * gradients[n] for n, rate in zip(gradients, self.rates[step], strict=True)
         }

@@ -27,12 +27,7 @@ class MetaSGD(MAML):
 
     def __init__(self, network: nn.Module, **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
-        self.rates = nn.ParameterList(
-            torch.full_like(w, self.inner_lr) for w in self.adapting_weights().values()
-        )
+        self.rates = nn.ParameterList(torch.full_like(w, self.inner_lr) for w in self.adapting_weights().values())
 
     def update(self, weights: Weights, gradients: Weights, step: int) -> Weights:
-        return {
-            name: weights[name] - rate * gradients[name]
-            for name, rate in zip(gradients, self.rates, strict=True)
-        }
+        return {name: weights[name] - rate * gradients[name] for name, rate in zip(gradients, self.rates, strict=True)}

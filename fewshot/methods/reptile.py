@@ -66,9 +66,7 @@ class Reptile(InnerLoopLearner):
         schedule: Schedule = "linear",
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            network, inner_steps=inner_steps, optimizer=optimizer, lr=lr, schedule=schedule, **kwargs
-        )
+        super().__init__(network, inner_steps=inner_steps, optimizer=optimizer, lr=lr, schedule=schedule, **kwargs)
         require_one_of(("sgd", "adam"), inner_optimizer=inner_optimizer)
         self.inner_optimizer, self.gradient_weights = inner_optimizer, gradient_weights
         self.log_alignment = log_alignment
@@ -83,9 +81,7 @@ class Reptile(InnerLoopLearner):
 
     def _inner_steps(self, x: Tensor, y: Tensor) -> Iterator[_Step]:
         weights = {name: weight.detach() for name, weight in self.initial_weights().items()}
-        state = {
-            name: buffer for name, buffer in self.named_buffers(recurse=False) if name.startswith("adam")
-        }
+        state = {name: buffer for name, buffer in self.named_buffers(recurse=False) if name.startswith("adam")}
         yield _Step(weights, state)
         for step, batch in enumerate(islice(self.mini_batches(x, y), self.steps)):
             gradients, _ = self.gradients(weights, *batch)

@@ -56,9 +56,7 @@ class SimpleShot(EmbeddingLearner):
     ) -> None:
         super().__init__(network, **kwargs)
         if not classes:
-            raise InputError(
-                "SimpleShot needs the number of training `classes`, and --data.supervised_batch."
-            )
+            raise InputError("SimpleShot needs the number of training `classes`, and --data.supervised_batch.")
         require_at_least(1e-9, temperature=temperature)
         require_at_least(0, label_smoothing=label_smoothing)
         self.temperature, self.label_smoothing = temperature, label_smoothing
@@ -74,6 +72,4 @@ class SimpleShot(EmbeddingLearner):
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
         means = class_means(F.normalize(support - self.centre), support_y)
-        return lambda queries: (
-            -squared_distances(F.normalize(queries - self.centre), means) / self.temperature
-        )
+        return lambda queries: -squared_distances(F.normalize(queries - self.centre), means) / self.temperature

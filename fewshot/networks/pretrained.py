@@ -60,13 +60,9 @@ class Pretrained(Recorded, nn.Module):
             self.register_buffer(buffer, torch.tensor(values).view(-1, 1, 1))
         try:
             with torch.no_grad():
-                self.features = self.backbone.eval()(
-                    torch.zeros(1, len(self.mean), self.size, self.size)
-                ).shape[1]
+                self.features = self.backbone.eval()(torch.zeros(1, len(self.mean), self.size, self.size)).shape[1]
         except (AssertionError, RuntimeError) as error:
-            raise InputError(
-                f"{name} cannot take images of side {self.size}: {error}. Set another size."
-            ) from error
+            raise InputError(f"{name} cannot take images of side {self.size}: {error}. Set another size.") from error
         self.head = nn.Linear(self.features, outputs) if outputs else nn.Identity()
         if isinstance(self.head, nn.Linear):
             nn.init.zeros_(self.head.weight)

@@ -52,13 +52,9 @@ def _known(name: str) -> str:
     data, _, method = name.rpartition("-")
     if data == "sinusoid" and f"method/{method}" in _entries():
         regress = [other.rpartition("-")[2] for other in names() if other.startswith("sinusoid-")]
-        raise InputError(
-            f"{method} only classifies, and cannot do regression. These can: {', '.join(regress)}."
-        )
+        raise InputError(f"{method} only classifies, and cannot do regression. These can: {', '.join(regress)}.")
     nearest = difflib.get_close_matches(name.lower(), names(), n=1, cutoff=0)[0]
-    raise InputError(
-        f"There is no preset {name!r}. Did you mean {nearest}? `fewshot presets` lists them all."
-    )
+    raise InputError(f"There is no preset {name!r}. Did you mean {nearest}? `fewshot presets` lists them all.")
 
 
 def _composed(name: str) -> Entry:

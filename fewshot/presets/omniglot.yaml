@@ -37,22 +37,23 @@ omniglot-simpleshot:
 omniglot-incontext:
   data: {train_queries: 3, tasks_per_step: 8}
   model: {network: {strided: true}, lr: 0.001, warmup: 0.05, heads: 2}
-  trainer: {max_steps: 1500}
 omniglot-maml:
   extends: [part/omniglot-gradient]
   data: {tasks_per_step: 16}
-  trainer: {max_steps: 2500}
 omniglot-fomaml:
   extends: [part/omniglot-gradient]
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-metasgd:
   extends: [part/omniglot-gradient]
   model: {eval_inner_steps: null}
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-mamlpp:
   extends: [part/omniglot-gradient]
   model: {inner_steps: 2, eval_inner_steps: null}
-  trainer: {max_steps: 600, val_check_interval: 300}
+  trainer: {max_steps: 400, val_check_interval: 200}
 omniglot-anil:
   extends: [part/omniglot-gradient]
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-joint:
   extends: [part/omniglot-gradient]
   model: {eval_inner_steps: 5, inner_lr: 0.1}
@@ -61,7 +62,7 @@ omniglot-lstm:
   extends: [part/omniglot-gradient]
   data: {tasks_per_step: 4}
   model: {network: {filters: 32}, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
-  trainer: {max_steps: 2000}
+  trainer: {max_steps: 1200, val_check_interval: 400}
 omniglot-reptile:
   data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, val_episodes: 100}
   model:
@@ -74,4 +75,4 @@ omniglot-reptile:
     eval_inner_batch: 5
     lr: 1.0
     schedule: linear
-  trainer: {max_steps: 5000, val_check_interval: 1000}
+  trainer: {max_steps: 2500}

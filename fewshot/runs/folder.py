@@ -27,9 +27,7 @@ def flatten(config: Any, prefix: str = "") -> Config:
         return {prefix: config}
     flat: Config = {}
     for key, value in config.items():
-        flat |= flatten(
-            value, prefix if key in ("init_args", "class_path") else f"{prefix}.{key}".lstrip(".")
-        )
+        flat |= flatten(value, prefix if key in ("init_args", "class_path") else f"{prefix}.{key}".lstrip("."))
     return flat
 
 
@@ -39,9 +37,7 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     # Only a section that is null on one side, or a release with other options, leaves a key unmatched.
     sections = {key.rpartition(".")[0] for key in old.keys() ^ new.keys()}
     keys = (old.keys() & new.keys()) | (sections & (old.keys() | new.keys()))
-    return {
-        key: (old.get(key), new.get(key)) for key in sorted(keys - MAY_CHANGE) if old.get(key) != new.get(key)
-    }
+    return {key: (old.get(key), new.get(key)) for key in sorted(keys - MAY_CHANGE) if old.get(key) != new.get(key)}
 
 
 class RunFolder:
@@ -97,13 +93,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             held = FileLock(self.path / ".lock", timeout=0).acquire()
         except Timeout:
-            raise InputError(
-                f"Another job is writing to {self.path}. Wait, or use another --run_dir."
-            ) from None
+            raise InputError(f"Another job is writing to {self.path}. Wait, or use another --run_dir.") from None
         except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.path}: {error.strerror}. Use another --run_dir."
-            ) from error
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Use another --run_dir.") from error
         with held:
             remove_partial_files(self.path)
             remove_partial_files(self.last.parent)

@@ -26,11 +26,9 @@ class RunKeeper(Checkpoint):
         on_ready: Called on the first process once every check has passed, before the first step.
     """
 
-    def __init__(
-        self, folder: RunFolder, record: dict[str, Any], seconds: float, on_ready: Callable[[], None]
-    ) -> None:
+    def __init__(self, folder: RunFolder, record: dict[str, Any], seconds: float, on_ready: Callable[[], None]) -> None:
         self.folder, self.seconds, self.on_ready = folder, seconds, on_ready
-        self.record = {"seconds": 0.0, "best": None, "validations": []} | record | {"finished": False}
+        self.record: dict[str, Any] = {"seconds": 0.0, "best": None, "validations": []} | record | {"finished": False}
         self.stop = StopRequest()
         self.stop.listen(REQUEUE)  # At once, so that a warning during start-up is not fatal.
 
@@ -42,9 +40,7 @@ class RunKeeper(Checkpoint):
         if trainer.is_global_zero:
             self.on_ready()
 
-    def on_train_batch_start(
-        self, trainer: Trainer, learner: LightningModule, batch: Any, index: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, learner: LightningModule, batch: Any, index: int) -> None:
         """The one moment when a step and its validation are done, and no gradient is half accumulated."""
         if index % trainer.accumulate_grad_batches or trainer.global_step == self._saved_step:
             return
@@ -61,9 +57,7 @@ class RunKeeper(Checkpoint):
             if requeue and trainer.is_global_zero:
                 requeue_slurm_job()
             trainer.strategy.barrier()
-            raise Interrupted(
-                f"Stopped and saved at step {trainer.global_step}. The same command resumes the run."
-            )
+            raise Interrupted(f"Stopped and saved at step {trainer.global_step}. The same command resumes the run.")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         # Asking to stop makes Lightning validate, even where the last step is off the interval.
@@ -93,9 +87,7 @@ class RunKeeper(Checkpoint):
                 logger.experiment.flush()
         trainer.save_checkpoint(path, weights_only=False)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, learner: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, learner: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.record |= {"seconds": time.monotonic() - self._started, "max_steps": trainer.max_steps}
         checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | {"run": self.record}
         _mark_between_steps(checkpoint, trainer.global_step * trainer.accumulate_grad_batches)
@@ -109,9 +101,7 @@ def _mark_between_steps(checkpoint: dict[str, Any], batches: int) -> None:
     loop = checkpoint["loops"]["fit_loop"]
     counts = {
         "epoch_loop.batch_progress": dict.fromkeys(("ready", "started", "processed", "completed"), batches),
-        "epoch_loop.val_loop.batch_progress": dict.fromkeys(
-            ("ready", "started", "processed", "completed"), 0
-        ),
+        "epoch_loop.val_loop.batch_progress": dict.fromkeys(("ready", "started", "processed", "completed"), 0),
         "epoch_progress": {"ready": 1, "started": 1, "processed": 0, "completed": 0},
     }
     for name, values in counts.items():

@@ -46,9 +46,7 @@ def headline(result: Result) -> str:
         return "n/a" if value is None else format(value * scale, digits)
 
     loss, ways = result["loss"], f"{result['ways']}-way " if result["ways"] else ""
-    scores = (
-        f"loss {shown(loss['mean'])} ± {shown(loss['ci95'], digits='.2g')} (median {shown(loss['median'])})"
-    )
+    scores = f"loss {shown(loss['mean'])} ± {shown(loss['ci95'], digits='.2g')} (median {shown(loss['median'])})"
     if accuracy := result.get("accuracy"):
         scores = f"accuracy {shown(accuracy['mean'], 100, '.2f')}% ± {shown(accuracy['ci95'], 100, '.2f')}, {scores}"
     return (

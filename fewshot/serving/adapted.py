@@ -32,7 +32,7 @@ class Adapted:
             self._head = self._adapt(self._x, self._y)
 
     def _placed(self, x: Tensor) -> Tensor:
-        return x.to(self.learner.device, self.learner.dtype if x.is_floating_point() else None)
+        return x.to(*self.learner.placement) if x.is_floating_point() else x.to(self.learner.device)
 
     def predict(self, queries: Tensor) -> Tensor:
         """Logits, or values in regression."""

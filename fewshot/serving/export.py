@@ -45,9 +45,7 @@ def check_exportable(learner: Any, path: Path) -> None:
         raise InputError("ONNX export needs the `onnx` extra. In a clone of fewshot: pip install '.[onnx]'")
 
 
-def export(
-    adapted: Adapted, example: Tensor, classes: list[str], preprocessing: dict[str, Any], path: Path
-) -> None:
+def export(adapted: Adapted, example: Tensor, classes: list[str], preprocessing: dict[str, Any], path: Path) -> None:
     """Write `.pt2` or ONNX for any batch size, with the class names and the preprocessing as metadata."""
     record = {"classes": classes, "output": "logits" if classes else "values", "preprocessing": preprocessing}
     metadata = json.dumps(record | {"input_shape": list(example.shape[1:])})

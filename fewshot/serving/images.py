@@ -43,9 +43,7 @@ class ImageTask:
                 seen.update(y := [labels[path] for path in paths])
                 yield x, torch.tensor(y)
             for label in sorted(set(labels.values()) - seen):
-                raise InputError(
-                    f"No image in {support / self.classes[label]} can be read. {self.unreadable[0]}"
-                )
+                raise InputError(f"No image in {support / self.classes[label]} can be read. {self.unreadable[0]}")
 
         self.adapted = Adapted(learner, examples())
 
@@ -63,9 +61,7 @@ class ImageTask:
             _progress(files(), "Labelling", total), total if transductive else self.batch_size
         ):
             confidences, labels = self.adapted(x).softmax(1).max(1)
-            yield from zip(
-                map(str, paths), [self.classes[i] for i in labels], confidences.tolist(), strict=True
-            )
+            yield from zip(map(str, paths), [self.classes[i] for i in labels], confidences.tolist(), strict=True)
 
     def _batches(self, paths: Iterable[Path], size: int) -> Iterator[tuple[list[Path], Tensor]]:
         images = self._readable(paths)

@@ -33,9 +33,7 @@ class TableTask:
         if len(self.classes) == 1:
             raise InputError(f"{support} needs examples of two or more classes in {format.group!r}.")
         if (max(map(len, self._groups.values())) if format.target else len(self._values)) > MOST_SUPPORT_ROWS:
-            raise InputError(
-                f"{support} is over the limit of {MOST_SUPPORT_ROWS:,} support rows for one task."
-            )
+            raise InputError(f"{support} is over the limit of {MOST_SUPPORT_ROWS:,} support rows for one task.")
         self.example = torch.zeros(2, len(format.features))
         self.unreadable: list[str] = []
 
@@ -57,8 +55,7 @@ class TableTask:
                 )
             return self._regression(self._values)
         examples = (
-            (self._values[rows], torch.full((len(rows),), label))
-            for label, rows in enumerate(self._groups.values())
+            (self._values[rows], torch.full((len(rows),), label)) for label, rows in enumerate(self._groups.values())
         )
         return Adapted(self.learner, examples)
 
@@ -76,12 +73,8 @@ class TableTask:
         values = torch.empty(len(x), dtype=torch.float64)
         for task, members in self._groups_of(table).items():
             if task and "" not in self._groups and task not in self._groups:
-                raise InputError(
-                    f"{query} asks about the task {task!r}, which has no row in the support table."
-                )
-            adapted = (
-                self._regression(self._values[self._groups[task]]) if task in self._groups else self.adapted
-            )
+                raise InputError(f"{query} asks about the task {task!r}, which has no row in the support table.")
+            adapted = self._regression(self._values[self._groups[task]]) if task in self._groups else self.adapted
             values[members] = self._outputs(adapted, x[members])[:, 0].double()
         return zip(rows, (values * self.format.deviation[-1] + self.format.mean[-1]).tolist(), strict=True)
 

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fewshot.cli
 from benchmarks.peers import PEERS, stock_network
 from benchmarks.workloads import fit_options
-from fewshot.cli.process import configure_process, keep_freed_memory
+from fewshot.cli.process import configure_process, keep_freed_memory, quieten_lightning
 
 _rounds: Any = None
 
@@ -67,6 +67,7 @@ class Capture(Callback):
 
 
 def _fit(name: str, root: str | None, callback: str, *extra: str) -> None:
+    quieten_lightning()  # Again, because importing a peer can undo it.
     with tempfile.TemporaryDirectory() as folder:
         quiet = ["--trainer.callbacks+", f"{__name__}.{callback}", "--run_dir", folder]
         fewshot.cli.run(["fit", *fit_options(name, root), *quiet, *extra])

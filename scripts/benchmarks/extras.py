@@ -8,6 +8,7 @@ import tempfile
 import time
 import timeit
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,7 @@ def episodes(options: Any) -> Rows:
     data = datamodules.Omniglot(options.root, queries=1, tasks_per_step=32)
     loader, tasks = data.train_dataloader(), data.tasks("train")
     assert isinstance(tasks, datamodules.ClassTasks)
-    pairs = [
-        (x, label) for label, rows in enumerate(tasks.classes.values()) for x in tasks.items.gather(rows)
-    ]
+    pairs = [(x, label) for label, rows in enumerate(tasks.classes.values()) for x in tasks.items.gather(rows)]
     meta, steps = (
         learn2learn.data.MetaDataset(torch.utils.data.Subset(pairs, range(len(pairs)))),
         learn2learn.data.transforms,
@@ -60,8 +59,7 @@ def episodes(options: Any) -> Rows:
             1,
         )
         times = [
-            {who: timeit.timeit(f, number=50) / 50 / n for who, (f, n) in draws.items()}
-            for _ in range(options.rounds)
+            {who: timeit.timeit(f, number=50) / 50 / n for who, (f, n) in draws.items()} for _ in range(options.rounds)
         ]
     medians = {who: statistics.median(each[who] for each in times) for who in draws}
     return [
@@ -92,9 +90,7 @@ def testing(options: Any) -> Rows:
         data = datamodules.MiniImageNet(options.root, test_episodes=count)
         data.setup("test")
         trainer = lightning.Trainer(logger=False, enable_progress_bar=False, devices=1)
-        seconds[who] = (
-            timeit.timeit(lambda: trainer.test(learner, data, verbose=False), number=1) * 10_000 / count
-        )
+        seconds[who] = timeit.timeit(partial(trainer.test, learner, data, verbose=False), number=1) * 10_000 / count
         learner.shared_embedding = lambda: None  # type: ignore[method-assign]
     return [
         {"embedding": who, "seconds": round(s, 1), "ratio": round(s / min(seconds.values()), 1)}
@@ -107,9 +103,7 @@ def memory(options: Any) -> Rows:
     name, rows = "mini-imagenet-maml", []
     for steps, tasks in ((5, 1), (20, 1), (50, 1), (5, 10)):
         extra = f"--model.inner_steps {steps} --data.tasks_per_step {tasks}".split()
-        learner, data = first_step(
-            name, options.root, "--data.tasks_per_step", "1", "--model.compile", "false"
-        )
+        learner, data = first_step(name, options.root, "--data.tasks_per_step", "1", "--model.compile", "false")
         learner.inner_steps, learner.trainer, learner._meta_gradient = steps, None, None
         row: dict[str, Any] = {"inner steps": steps, "tasks": tasks}
         with tempfile.NamedTemporaryFile() as saved:
@@ -126,9 +120,7 @@ def memory(options: Any) -> Rows:
     figure = Figure(figsize=(5.5, 3.2), layout="constrained")
     axes = figure.subplots()
     for who in ("fewshot", "learn2learn"):
-        axes.plot(
-            [r["inner steps"] for r in rows[:3]], [r[f"{who} MB"] for r in rows[:3]], marker="o", label=who
-        )
+        axes.plot([r["inner steps"] for r in rows[:3]], [r[f"{who} MB"] for r in rows[:3]], marker="o", label=who)
     axes.set(xlabel="inner steps", ylabel="peak resident memory (MB)", ylim=0)
     axes.legend(frameon=False)
     figure.savefig(options.figure, dpi=90)
@@ -136,21 +128,19 @@ def memory(options: Any) -> Rows:
 
 
 def predict(options: Any) -> Rows:
-    """The share of `predict` outside the default backbone, and peak memory, with a small Conv4 learner, by folder size."""
+    """`predict`'s time outside the default backbone, and its peak memory by folder size under a small Conv4."""
     keep_freed_memory()
     source = datamodules.MiniImageNet(options.root).episode("val", 0)
     with tempfile.TemporaryDirectory() as work:
         folder = Path(work)
         for i, (x, label) in enumerate(zip(source.query_x, source.query_y.tolist(), strict=True)):
             (folder / "support" / str(label)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray((255 * x).byte().permute(1, 2, 0).numpy()).resize((500, 375)).save(
-                folder / f"{i}.jpg"
-            )
+            Image.fromarray((255 * x).byte().permute(1, 2, 0).numpy()).resize((500, 375)).save(folder / f"{i}.jpg")
             os.link(folder / f"{i}.jpg", folder / "support" / str(label) / f"{i}.jpg")
         for i in range(20_000):
             (part := folder / "query" / str(i // 2000)).mkdir(parents=True, exist_ok=True)
             os.link(folder / f"{i % 75}.jpg", part / f"{i}.jpg")
-        tiny = "--model.network.filters 8 --trainer.max_steps 1 --trainer.limit_val_batches 0 --trainer.enable_progress_bar false"
+        tiny = "--model.network.filters 8 --trainer.max_steps 1 --trainer.limit_val_batches 0"
         fewshot.cli.run(
             [
                 "fit",

@@ -32,9 +32,7 @@ def options(description: str | None, steps: int, seeds: int | None = None, omnig
 
 
 def trainer(steps: int = -1, **settings: Any) -> lightning.Trainer:
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return lightning.Trainer(max_steps=steps, devices=1, limit_val_batches=0, **quiet, **settings)
 
 

@@ -25,14 +25,24 @@ def main() -> None:
         lightning.seed_everything(0, verbose=False)
         # 5·k shots make k disjoint mini-batches of 25.
         data = datamodules.Omniglot(
-            arguments.root, shots=5, queries=3, train_shots=5 * len(weights), train_queries=0, tasks_per_step=1,
+            arguments.root,
+            shots=5,
+            queries=3,
+            train_shots=5 * len(weights),
+            train_queries=0,
+            tasks_per_step=1,
             test_episodes=arguments.episodes,
-        )  # fmt: skip
+        )
         network = fewshot.Conv4((1, 28, 28), 5, filters=32, strided=True, init="xavier")
         learner = fewshot.Reptile(
-            network, inner_steps=len(weights), gradient_weights=weights, inner_lr=0.075, inner_batch=25, lr=0.25,
+            network,
+            inner_steps=len(weights),
+            gradient_weights=weights,
+            inner_lr=0.075,
+            inner_batch=25,
+            lr=0.25,
             eval_inner_steps=5,
-        )  # fmt: skip
+        )
         trainer(arguments.steps).fit(learner, data)
         rows.append({"update": name, **accuracy(learner, data)})
     figure = Figure(figsize=(7, 3.2), layout="constrained")

@@ -49,9 +49,7 @@ def main() -> None:
                 "query loss": query_loss(end, arguments.steps),
             }
         )
-        curve.plot(
-            path.values, np.interp(np.log(path.values), np.log(grid), losses), ".", label=f"from {start:g}"
-        )
+        curve.plot(path.values, np.interp(np.log(path.values), np.log(grid), losses), ".", label=f"from {start:g}")
         paths.plot(path.values, range(len(path.values)))
     paths.axvline(best, color="black", linestyle=":")
     curve.set(xscale="log", xlabel="λ", ylabel="query loss")

@@ -30,9 +30,7 @@ def starts(seed: int, steps: int) -> dict[str, torch.nn.Module]:
     methods: dict[str, Any] = {"joint": fewshot.Joint, "MAML": fewshot.MAML, "FOMAML": fewshot.FOMAML}
     for name, method in methods.items():
         networks[name] = copy.deepcopy(networks["random"])
-        trainer(steps).fit(
-            method(networks[name], inner_lr=0.01, lr=0.001), datamodules.Sinusoid(tasks_per_step=8)
-        )
+        trainer(steps).fit(method(networks[name], inner_lr=0.01, lr=0.001), datamodules.Sinusoid(tasks_per_step=8))
     # The same 20 points a task, passed over twice in mini-batches of 10.
     networks["Reptile"] = copy.deepcopy(networks["random"])
     reptile = fewshot.Reptile(networks["Reptile"], inner_steps=4, inner_batch=10, inner_lr=0.003)
@@ -41,9 +39,7 @@ def starts(seed: int, steps: int) -> dict[str, torch.nn.Module]:
 
 
 def waves(frequency: float = 1.0) -> datamodules.Sinusoid:
-    return datamodules.Sinusoid(
-        frequency=(frequency, frequency), queries=200, query_grid=True, test_episodes=100
-    )
+    return datamodules.Sinusoid(frequency=(frequency, frequency), queries=200, query_grid=True, test_episodes=100)
 
 
 def errors(network: torch.nn.Module, rate: float, frequency: float) -> np.ndarray:
@@ -81,9 +77,7 @@ def main() -> None:
     curves.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     grid = torch.linspace(-5, 5, 200)[:, None]
     for i, networks in enumerate(seeds):
-        shapes.plot(
-            grid, networks["joint"](grid).detach(), color="C1", alpha=0.6, label=None if i else "joint"
-        )
+        shapes.plot(grid, networks["joint"](grid).detach(), color="C1", alpha=0.6, label=None if i else "joint")
     shapes.plot(grid, 2.55 * 2 / np.pi * grid.cos(), "k--", label="the family's mean, 1.62·cos x")
     shapes.set(xlabel="x", ylabel="prediction before adapting")
     shapes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)

@@ -27,16 +27,12 @@ def main() -> None:
     rows = []
     for name, offset in (("same family", 0), ("other family", 1000)):
         for shots in (1, 5):
-            tests = [
-                datamodules.Subspace(family=f + offset, shots=shots, queries=5) for f in range(len(learners))
-            ]
+            tests = [datamodules.Subspace(family=f + offset, shots=shots, queries=5) for f in range(len(learners))]
             before = np.array([accuracy(raw, data)["accuracy"] for data in tests])
             after = np.array([accuracy(*pair)["accuracy"] for pair in zip(learners, tests, strict=True)])
             change = after - before
             means = {"raw inputs": before.mean(), "learned space": after.mean()}
-            rows.append(
-                {"classes": name, "shots": shots, **means, "least change": change.min(), "most": change.max()}
-            )
+            rows.append({"classes": name, "shots": shots, **means, "least change": change.min(), "most": change.max()})
     for name, part in (("4 useful", slice(4)), ("36 other", slice(4, None))):
         rms = [np.sqrt(np.mean(scale[part] ** 2)) for scale in scales]
         print(f"RMS scale of the {name} directions: {min(rms):.2f} to {max(rms):.2f}")

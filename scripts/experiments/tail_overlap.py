@@ -36,19 +36,22 @@ def run(method: str, batches: int, size: int, arguments: Any) -> dict[str, float
             network, tail=tail, inner_steps=batches - 1, optimizer="sgd", lr=RATE, schedule="linear", **inner
         )
     data = datamodules.Omniglot(
-        arguments.root, shots=5, queries=3, train_shots=20 - held_out, train_queries=held_out, tasks_per_step=1,
+        arguments.root,
+        shots=5,
+        queries=3,
+        train_shots=20 - held_out,
+        train_queries=held_out,
+        tasks_per_step=1,
         test_episodes=arguments.episodes,
-    )  # fmt: skip
+    )
     trainer(arguments.steps).fit(learner, data)
     return accuracy(learner, data)
 
 
 def main() -> None:
-    arguments = options(__doc__, steps=800, omniglot=True)
+    arguments = options(__doc__, steps=500, omniglot=True)
     settings = list(dict.fromkeys(BY_STEPS + BY_BATCH))
-    scores = {
-        (method, *setting): run(method, *setting, arguments) for setting in settings for method in METHODS
-    }
+    scores = {(method, *setting): run(method, *setting, arguments) for setting in settings for method in METHODS}
     rows = [
         {"mini-batches": batches, "size": size}
         | {method: scores[method, batches, size]["accuracy"] for method in METHODS}
@@ -57,9 +60,7 @@ def main() -> None:
     ]
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     labels = "mini-batches of 25", "size of each of 4 mini-batches"
-    for i, (axes, sweep) in enumerate(
-        zip(figure.subplots(1, 2, sharey=True), (BY_STEPS, BY_BATCH), strict=True)
-    ):
+    for i, (axes, sweep) in enumerate(zip(figure.subplots(1, 2, sharey=True), (BY_STEPS, BY_BATCH), strict=True)):
         for method in METHODS:
             means, errors = zip(*(scores[method, *setting].values() for setting in sweep), strict=True)
             axes.errorbar([setting[i] for setting in sweep], means, errors, marker="o", label=method)

@@ -57,15 +57,11 @@ def main() -> None:
             if method == "MAML" or normalisation == "support":
                 learner = trained(method, normalisation, arguments)
             learner.normalisation = normalisation  # type: ignore[assignment]
-            table = torch.tensor(
-                [accuracies(learner, data.episode("test", i)) for i in range(arguments.episodes)]
-            )
+            table = torch.tensor([accuracies(learner, data.episode("test", i)) for i in range(arguments.episodes)])
             means, errors = zip(*(interval(column).values() for column in table.T), strict=True)
             name = f"{method}, {'transductive' if learner.transductive else 'inductive'}"
             axes.bar(np.arange(3) + 0.2 * (len(rows) - 1.5), means, 0.2, yerr=errors, label=name)
-            rows.append(
-                {"model": name, **dict(zip(CONDITIONS, means, strict=True)), "widest ci95": max(errors)}
-            )
+            rows.append({"model": name, **dict(zip(CONDITIONS, means, strict=True)), "widest ci95": max(errors)})
     axes.set_xticks(range(3), CONDITIONS)
     axes.set_ylabel("5-way 1-shot accuracy (%)")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

@@ -64,9 +64,7 @@ def _regression() -> str:
 def _notes() -> str:
     hardware = sorted({result["training"]["hardware"] for row in ROWS.values() for result in _results(row)})
     missing = [f"`{name}`" for name, row in ROWS.items() if not _results(row)]
-    return f"Hardware: {'; '.join(hardware)}.\n" + (
-        f"\nNot run yet: {', '.join(missing)}.\n" if missing else ""
-    )
+    return f"Hardware: {'; '.join(hardware)}.\n" + (f"\nNot run yet: {', '.join(missing)}.\n" if missing else "")
 
 
 def page() -> str:
@@ -84,9 +82,7 @@ def accuracy_against_time() -> Figure:
             for result in _results(row)[:1]:
                 points = [(v["seconds"] / 60, 100 * v["accuracy"]) for v in result["training"]["validations"]]
                 colour = colormaps["tab20"](methods.index(row.method))
-                axes.plot(
-                    *zip(*points, strict=True), marker="o", markersize=4, color=colour, label=row.method
-                )
+                axes.plot(*zip(*points, strict=True), marker="o", markersize=4, color=colour, label=row.method)
         axes.set(
             title=title,
             xscale="log",

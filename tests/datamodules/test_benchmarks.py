@@ -126,18 +126,14 @@ def write_layout(layout, source, root):
 @pytest.mark.parametrize("layout", ["csv", "ilsvrc", "tar", "cache", "gidaris"])
 def test_every_layout_gives_the_same_data(layout, mini_imagenet, tmp_path):
     write_layout(layout, mini_imagenet, tmp_path)
-    assert fingerprints(MiniImageNet(tmp_path, queries=2)) == fingerprints(
-        MiniImageNet(mini_imagenet, queries=2)
-    )
+    assert fingerprints(MiniImageNet(tmp_path, queries=2)) == fingerprints(MiniImageNet(mini_imagenet, queries=2))
 
 
 def test_a_list_saved_by_a_spreadsheet_is_the_same_list(mini_imagenet, tmp_path):
     write_layout("csv", mini_imagenet, tmp_path)
     lines = (tmp_path / "val.csv").read_text().replace(",", ";").split()
     (tmp_path / "val.csv").write_text("\ufeffValidation list\r\n\r\n" + "\r\n;\r\n".join(lines))
-    assert fingerprints(MiniImageNet(tmp_path, queries=2)) == fingerprints(
-        MiniImageNet(mini_imagenet, queries=2)
-    )
+    assert fingerprints(MiniImageNet(tmp_path, queries=2)) == fingerprints(MiniImageNet(mini_imagenet, queries=2))
 
 
 def test_a_pickles_code_never_runs(tmp_path):
@@ -179,9 +175,7 @@ def source(tmp_path, monkeypatch):
 
     def decode():
         builds.append(1)
-        return ["x"] * len(path.read_bytes()), (
-            np.full((1, 2, 2), byte, np.uint8) for byte in path.read_bytes()
-        )
+        return ["x"] * len(path.read_bytes()), (np.full((1, 2, 2), byte, np.uint8) for byte in path.read_bytes())
 
     return (
         path,
@@ -224,9 +218,7 @@ def mirror(tmp_path, monkeypatch):
 def test_missing_omniglot_downloads_once_and_leaves_the_root_alone(mirror, omniglot, tmp_path, monkeypatch):
     for archive in omniglot.glob("*.zip"):
         shutil.copy(archive, mirror)
-        monkeypatch.setitem(
-            datamodules.omniglot.MD5, archive.stem, hashlib.md5(archive.read_bytes()).hexdigest()
-        )
+        monkeypatch.setitem(datamodules.omniglot.MD5, archive.stem, hashlib.md5(archive.read_bytes()).hexdigest())
     (root := tmp_path / "empty").mkdir()
     assert fingerprints(Omniglot(root)) == fingerprints(Omniglot(omniglot))
     shutil.rmtree(mirror)

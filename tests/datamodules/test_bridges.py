@@ -46,9 +46,7 @@ def test_pil_images_need_no_transform(photos):
 
 def test_task_sets_keep_their_classes_and_train_a_learn2learn_backbone(l2l):
     dataset, parts = labelled(range(12)), (range(4), range(4, 8), range(8, 12))
-    data = FromLearn2Learn(
-        *(taskset(l2l, dataset, part) for part in parts), ways=3, shots=2, queries=2, val_episodes=2
-    )
+    data = FromLearn2Learn(*(taskset(l2l, dataset, part) for part in parts), ways=3, shots=2, queries=2, val_episodes=2)
     episode = data.episode("val", 5)
     classes = episode.support_x.mean((1, 2, 3)).round()
     assert (

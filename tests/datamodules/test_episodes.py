@@ -142,9 +142,7 @@ def test_a_sinusoid_is_a_wave_within_its_ranges():
 
 
 def test_sinusoid_noise_has_the_stated_size():
-    assert many(datamodules.Sinusoid(amplitude=(0, 0), noise=0.3)).query_y.std() == pytest.approx(
-        0.3, rel=0.02
-    )
+    assert many(datamodules.Sinusoid(amplitude=(0, 0), noise=0.3)).query_y.std() == pytest.approx(0.3, rel=0.02)
 
 
 def test_subspace_variance_is_ten_along_its_directions_and_one_elsewhere():

@@ -63,15 +63,8 @@ def test_a_folder_splits_by_class_whatever_the_training_seed_or_clutter(photos, 
         (root / name).write_text("not an image")
     train, val, test = names = split_names(ImageFolder(photos, size=16))
     assert len(train | val | test) == 15 and len(val) == len(test) == 5
-    assert (
-        split_names(ImageFolder(root, size=16, seed=9))
-        == names
-        != split_names(ImageFolder(root, split_seed=1))
-    )
-    assert (
-        ImageFolder(root, size=16).tasks("val").fingerprint
-        == ImageFolder(photos, size=16).tasks("val").fingerprint
-    )
+    assert split_names(ImageFolder(root, size=16, seed=9)) == names != split_names(ImageFolder(root, split_seed=1))
+    assert ImageFolder(root, size=16).tasks("val").fingerprint == ImageFolder(photos, size=16).tasks("val").fingerprint
 
 
 def test_identical_images_are_reported_and_never_sampled_twice(photos, tmp_path):

@@ -18,9 +18,7 @@ from tests.helpers import METHODS, Patterns, conv, double, patterns_for, trainer
 
 LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300}
 LEARNERS = {
-    cls
-    for cls in vars(fewshot).values()
-    if inspect.isclass(cls) and cls.__module__.startswith("fewshot.methods")
+    cls for cls in vars(fewshot).values() if inspect.isclass(cls) and cls.__module__.startswith("fewshot.methods")
 }
 
 
@@ -45,9 +43,7 @@ def test_every_method_is_listed():
 
 @pytest.mark.parametrize("cls", sorted(LEARNERS, key=str), ids=lambda cls: cls.__name__)
 def test_the_docstrings_example_runs(cls):
-    [example] = doctest.DocTestFinder(recurse=False).find(
-        cls, globs={"fewshot": fewshot, "datamodules": datamodules}
-    )
+    [example] = doctest.DocTestFinder(recurse=False).find(cls, globs={"fewshot": fewshot, "datamodules": datamodules})
     outcome = doctest.DocTestRunner().run(example)
     assert outcome.attempted and not outcome.failed
 
@@ -58,13 +54,9 @@ class Blobs(datamodules.EpisodicDataModule):
     def load(self, split):
         draws = datamodules.Draws(0, split, range(200))
         signal = draws.normal(1, 3) + 0.1 * draws.normal(20, 3)
-        points = (
-            torch.from_numpy(np.concatenate([signal, 1.5 * draws.normal(20, 6)], 2)).float().flatten(0, 1)
-        )
+        points = torch.from_numpy(np.concatenate([signal, 1.5 * draws.normal(20, 6)], 2)).float().flatten(0, 1)
         count = 24 if split == "train" and self.supervised_batch else 200
-        return datamodules.ClassTasks(
-            ArrayItems(points), {str(i): np.arange(20) + 20 * i for i in range(count)}, ""
-        )
+        return datamodules.ClassTasks(ArrayItems(points), {str(i): np.arange(20) + 20 * i for i in range(count)}, "")
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -50,9 +50,7 @@ def sums(learner, batch, plan):
     ],
 )
 def test_kernels_have_right_first_and_second_derivatives(kernel):
-    inputs = [
-        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 2, 5, 4), (3, 2, 3, 3))
-    ]
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 2, 5, 4), (3, 2, 3, 3))]
     assert torch.autograd.gradcheck(kernel, inputs) and torch.autograd.gradgradcheck(kernel, inputs)
 
 
@@ -157,9 +155,7 @@ def test_any_module_with_frozen_and_unused_weights_gets_the_exact_gradient(name)
     assert torch.equal(frozen, learner.network.head.bias)
     assert learner.plan.tasks_per_chunk > 1 or name not in ("batch norm", "group norm")
     assert_matches_finite_differences(learner.double(), double(data.episode("val", 0)), directions=1)
-    assert_close(
-        sums(learner, float64_batch(data), learner.plan), sums(learner, float64_batch(data), Plan(1))
-    )
+    assert_close(sums(learner, float64_batch(data), learner.plan), sums(learner, float64_batch(data), Plan(1)))
 
 
 def test_dropout_follows_the_episode_also_through_recomputed_steps(monkeypatch):
@@ -173,9 +169,7 @@ def test_dropout_follows_the_episode_also_through_recomputed_steps(monkeypatch):
 def test_only_a_long_run_of_known_code_is_traced_or_compiled():
     def mode(network, steps, compile=None):
         learner, batch = fewshot.MAML(network), datamodules.Sinusoid().train_dataloader()[0]
-        return choose_plan(
-            learner, lambda e: as_tensors(learner.meta_loss, e), batch, steps, None, compile
-        ).mode
+        return choose_plan(learner, lambda e: as_tensors(learner.meta_loss, e), batch, steps, None, compile).mode
 
     class Own(fewshot.MLP):
         pass
@@ -197,9 +191,7 @@ def test_a_trace_follows_the_annealed_loss_and_a_setting_that_a_callback_changes
     for compile in (None, False):
         torch.manual_seed(0)
         learner = fewshot.MAMLPlusPlus(fewshot.MLP(1, 1, hidden=[4]), inner_steps=2, compile=compile)
-        trainer(100, precision="64-true", callbacks=[Slower()]).fit(
-            learner, datamodules.Sinusoid(tasks_per_step=2)
-        )
+        trainer(100, precision="64-true", callbacks=[Slower()]).fit(learner, datamodules.Sinusoid(tasks_per_step=2))
         weights[learner.plan.mode] = learner.state_dict()
     assert_close(weights["traced"], weights["eager"])
 
@@ -208,9 +200,7 @@ def peak_bytes(function):
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return (
-        torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max().item()
-    )
+    return torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max().item()
 
 
 def test_memory_hardly_grows_with_inner_steps_or_tasks():
@@ -282,9 +272,7 @@ def test_a_stock_trainer_counting_epochs_never_repeats_an_episode_or_reads_the_t
         def on_train_batch_start(self, trainer, learner, batch, index):
             seen.extend(batch.indices)
 
-    stock = lightning.Trainer(
-        max_epochs=2, limit_train_batches=3, callbacks=[Watch()], default_root_dir=tmp_path
-    )
+    stock = lightning.Trainer(max_epochs=2, limit_train_batches=3, callbacks=[Watch()], default_root_dir=tmp_path)
     stock.fit(fewshot.MAML(conv(3)), data)
     assert seen == list(range(12)) and "test" not in data._loaded
     assert {
@@ -318,9 +306,7 @@ def test_a_live_network_is_asked_for_at_loading(tmp_path):
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("name", METHODS)
 def test_a_timm_backbone_serves_under_every_method(name, frozen):
-    learner = METHODS[name](
-        lambda outputs: fewshot.Pretrained("test_resnet", outputs, frozen, 16, pretrained=False)
-    )
+    learner = METHODS[name](lambda outputs: fewshot.Pretrained("test_resnet", outputs, frozen, 16, pretrained=False))
     before = copy.deepcopy(learner.network.backbone.state_dict())
     fit = trainer(2, limit_val_batches=0)
     if frozen and name in ("protonet", "matching"):
@@ -340,8 +326,6 @@ def test_a_gpu_gives_the_cpus_answer(name, compile):
         torch.manual_seed(0)
         learner = METHODS[name](conv)
         learner.compile_step = compile and accelerator == "cuda"
-        trainer(3, accelerator=accelerator, devices=1, precision="64-true").fit(
-            learner, patterns_for(learner)
-        )
+        trainer(3, accelerator=accelerator, devices=1, precision="64-true").fit(learner, patterns_for(learner))
         states.append((learner.state_dict(), learner.scores.values))
     assert_close(*states, rtol=1e-3, atol=1e-4, check_device=False)

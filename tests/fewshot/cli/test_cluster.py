@@ -19,9 +19,7 @@ from tests.helpers import REPOSITORY, command, stored
 
 
 def test_two_processes_give_the_answer_of_one_for_every_method(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "tests.ranks", tmp_path, "2"], cwd=REPOSITORY, check=True, timeout=400
-    )
+    subprocess.run([sys.executable, "-m", "tests.ranks", tmp_path, "2"], cwd=REPOSITORY, check=True, timeout=400)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first, ranks.outcomes(1)[1], rtol=1e-6, atol=1e-7)
@@ -41,15 +39,11 @@ class Signal(lightning.Callback):
 
 
 WITH_SIGNAL = f"--trainer.callbacks+ {__name__}.Signal"
-SHORT = (
-    "--trainer.max_steps 8 --trainer.val_check_interval 3 --data.val_episodes 2 --trainer.log_every_n_steps 1"
-)
+SHORT = "--trainer.max_steps 8 --trainer.val_check_interval 3 --data.val_episodes 2 --trainer.log_every_n_steps 1"
 
 
 def curve(run):
-    return [
-        (e.step, e.value) for e in EventAccumulator(f"{run}/tensorboard").Reload().Scalars("train/objective")
-    ]
+    return [(e.step, e.value) for e in EventAccumulator(f"{run}/tensorboard").Reload().Scalars("train/objective")]
 
 
 def assert_same_run(a, b):

@@ -47,9 +47,7 @@ def test_the_best_checkpoint_is_the_best_validation_and_the_last_step_validates(
     history = stored(run)["fewshot"]["run"]["validations"]
     assert [entry["step"] for entry in history] == [3, 6, 7] and stored(run)["global_step"] == 7
     assert stored(run, "best")["global_step"] == min(history, key=lambda entry: entry["loss"])["step"]
-    torch.testing.assert_close(
-        fewshot.load(run).state_dict(), stored(run, "best")["state_dict"], rtol=0, atol=0
-    )
+    torch.testing.assert_close(fewshot.load(run).state_dict(), stored(run, "best")["state_dict"], rtol=0, atol=0)
 
 
 def test_tensorboard_has_the_curves_figures_and_hyperparameters(run):
@@ -86,9 +84,7 @@ def test_another_protocol_is_honoured_and_gets_its_own_file(run, cli):
 def test_a_finished_run_is_left_alone_and_other_settings_are_listed(run, cli):
     before = snapshot(run)
     assert cli(AGAIN) == 0
-    with pytest.raises(
-        InputError, match=r"(?s)model.lr: 0.005 there, 0.1 here.*seed_everything: 0 there, 1 here"
-    ):
+    with pytest.raises(InputError, match=r"(?s)model.lr: 0.005 there, 0.1 here.*seed_everything: 0 there, 1 here"):
         cli(f"{AGAIN} --model.lr 0.1 --seed_everything 1")
     with pytest.raises(InputError, match="max_steps: 7 there, 5 here"):
         cli(f"{AGAIN} --trainer.max_steps 5")
@@ -190,9 +186,7 @@ def test_the_command_prints_bad_input_as_one_line():
 def test_a_backbone_starts_another_method_and_a_leaking_split_is_refused(cli, omniglot, photos):
     small = f"--data.root {omniglot} --model.network.filters 4 --trainer.max_steps 1 --trainer.limit_val_batches 0"
     cli(f"fit --preset omniglot-simpleshot --run_dir a {small}")
-    cli(
-        f"fit --preset omniglot-maml --run_dir b {small} --model.network.strided false --model.lr 0 --init_from a"
-    )
+    cli(f"fit --preset omniglot-maml --run_dir b {small} --model.network.strided false --model.lr 0 --init_from a")
     first, second = (fewshot.load(name).network.blocks.state_dict() for name in "ab")
     torch.testing.assert_close(first, second)
     with pytest.raises(InputError, match="differs from this one"):
@@ -201,9 +195,8 @@ def test_a_backbone_starts_another_method_and_a_leaking_split_is_refused(cli, om
         cli("test --run_dir a --data.split lake")
     with pytest.raises(InputError, match=r"5 outputs.*3-way"):
         cli("test --run_dir b --data.ways 3")
-    cli(
-        f"test --run_dir a --data datamodules.ImageFolder --data.root {photos} --data.queries 2 --data.test_episodes 3 --output o.json"
-    )
+    other = f"--data datamodules.ImageFolder --data.root {photos} --data.queries 2 --data.test_episodes 3"
+    cli(f"test --run_dir a {other} --output o.json")
     assert json.loads(Path("o.json").read_text())["data"]["name"] == "ImageFolder"
 
 
@@ -220,9 +213,7 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, t
     """With fewer tasks, examples and filters, which the made-up data and the time allow."""
     settings = presets.settings(name)
     data, model = settings["data"]["init_args"], settings["model"]["init_args"]
-    options = [
-        "--data.tasks_per_step 1 --trainer.max_steps 1 --trainer.limit_val_batches 0 --trainer.logger false"
-    ]
+    options = ["--data.tasks_per_step 1 --trainer.max_steps 1 --trainer.limit_val_batches 0 --trainer.logger false"]
     few = "--data.train_ways 5 --data.train_shots 2 --data.queries 1"
     few += " --data.train_queries 1" * (data.get("train_queries") != 0) + " --data.supervised_batch 4" * (
         "supervised_batch" in data

@@ -90,9 +90,7 @@ def test_exports_match_predict_at_any_batch_size(cli, runs, folders, method):
     x, session = pixels(row["path"] for row in table), onnxruntime.InferenceSession("model.onnx")
     program = torch.export.load("model.pt2", extra_files=extra)
     assert json.loads(extra["fewshot.json"])["classes"] == NAMES
-    assert (
-        json.loads(session.get_modelmeta().custom_metadata_map["fewshot.json"])["preprocessing"]["size"] == 16
-    )
+    assert json.loads(session.get_modelmeta().custom_metadata_map["fewshot.json"])["preprocessing"]["size"] == 16
     for size in (1, 6):
         for logits in (
             torch.from_numpy(session.run(None, {"inputs": x[:size]})[0]),
@@ -101,7 +99,8 @@ def test_exports_match_predict_at_any_batch_size(cli, runs, folders, method):
             expected = [float(row["confidence"]) for row in table[:size]]
             assert logits.softmax(1).amax(1).tolist() == pytest.approx(expected, abs=1e-4)
     if method == "lstm":
-        alone = "import sys, torch; sys.modules['fewshot'] = None; torch.export.load('model.pt2').module()(torch.rand(3, 3, 16, 16))"
+        alone = "import sys, torch; sys.modules['fewshot'] = None\n"
+        alone += "torch.export.load('model.pt2').module()(torch.rand(3, 3, 16, 16))"
         subprocess.run([sys.executable, "-c", alone], check=True)
 
 
@@ -112,26 +111,18 @@ def test_a_transductive_learner_is_not_exported(cli, runs, folders):
 
 def test_a_table_is_answered_in_its_own_units_task_by_task(cli):
     random = np.random.default_rng(0)
-    frame = pd.DataFrame(
-        {"shop": np.repeat([f"{i:03}" for i in range(15)], 12), "price": random.uniform(10, 20, 180)}
-    )
+    frame = pd.DataFrame({"shop": np.repeat([f"{i:03}" for i in range(15)], 12), "price": random.uniform(10, 20, 180)})
     frame["sales"] = 5000 + (frame.shop.astype(int) - 7) * 30 * frame.price
     frame.to_csv("all.csv", index=False)
     frame[::2].to_csv("support.csv", index=False, sep=";", decimal=",")
     frame[1::2][["price", "shop"]].to_parquet("query.parquet")
     linear = "--model.network.hidden [] --model.regulariser 1e-5 --trainer.max_steps 1"
-    cli(
-        f"fit --preset table-ridge --run_dir run --data.root all.csv --data.task shop --data.target sales {linear}"
-    )
+    cli(f"fit --preset table-ridge --run_dir run --data.root all.csv --data.task shop --data.target sales {linear}")
     cli("predict --run_dir run --support support.csv --query query.parquet --output out.csv")
-    assert [float(row["prediction"]) for row in rows("out.csv")] == pytest.approx(
-        frame.sales[1::2].tolist(), rel=1e-3
-    )
+    assert [float(row["prediction"]) for row in rows("out.csv")] == pytest.approx(frame.sales[1::2].tolist(), rel=1e-3)
     frame[:12].to_csv("one.csv", index=False)
     cli("export --run_dir run --support one.csv --output shop.pt2")
-    assert torch.export.load("shop.pt2").module()(torch.tensor([[15.0]])).item() == pytest.approx(
-        1850, rel=1e-3
-    )
+    assert torch.export.load("shop.pt2").module()(torch.tensor([[15.0]])).item() == pytest.approx(1850, rel=1e-3)
     with pytest.raises(InputError, match="task '001', which has no row"):
         cli("predict --run_dir run --support one.csv --query query.parquet --output out.csv")
     with pytest.raises(InputError, match="overwrite the input"):
@@ -142,9 +133,7 @@ def test_a_table_is_classified_with_labels_as_typed(cli):
     Path("all.csv").write_text("kind,x\n" + "".join(f"k{i % 15},{i % 15 + i / 999}\n" for i in range(180)))
     Path("support.csv").write_text("Kind,X\n007,1\nNA,12\n")
     Path("query.csv").write_text("x\n11\n2\n")
-    cli(
-        "fit --preset table-protonet --run_dir run --data.root all.csv --data.label kind --trainer.max_steps 1"
-    )
+    cli("fit --preset table-protonet --run_dir run --data.root all.csv --data.label kind --trainer.max_steps 1")
     cli("predict --run_dir run --support support.csv --query query.csv --output out.csv")
     assert [(row["row"], row["label"]) for row in rows("out.csv")] == [("1", "NA"), ("2", "007")]
 

@@ -29,13 +29,9 @@ def subspace(**options):
     return double(datamodules.Subspace(**options).episode("val", 0))
 
 
-@pytest.mark.parametrize(
-    "name", ["protonet", "matching", "matching-context", "ridge", "logistic", "incontext"]
-)
+@pytest.mark.parametrize("name", ["protonet", "matching", "matching-context", "ridge", "logistic", "incontext"])
 def test_the_gradient_equals_finite_differences(name):
-    assert_matches_finite_differences(
-        METHODS[name](conv).double(), double(Patterns().episode("val", 0)), rtol=1e-4
-    )
+    assert_matches_finite_differences(METHODS[name](conv).double(), double(Patterns().episode("val", 0)), rtol=1e-4)
 
 
 def test_prototypes_are_a_linear_classifier():
@@ -86,21 +82,15 @@ def test_ridge_equals_scikit_learns(shots):
         torch.randn(len(x), 2).double(),
     )
     for given, fitted in ((y, nn.functional.one_hot(y)), (targets, targets)):
-        expected = (
-            sklearn.linear_model.Ridge(alpha=3.0).fit(x.numpy(), fitted.numpy()).predict(queries.numpy())
-        )
+        expected = sklearn.linear_model.Ridge(alpha=3.0).fit(x.numpy(), fitted.numpy()).predict(queries.numpy())
         assert_close(learner.adapt(x, given)(queries), torch.from_numpy(expected), rtol=1e-5, atol=1e-6)
 
 
 def test_balanced_ridge_equals_scikit_learns_with_class_weights():
     x, y, queries, _ = subspace(shots=4)
-    model = sklearn.linear_model.RidgeClassifier(alpha=3.0, class_weight="balanced").fit(
-        x[3:].numpy(), y[3:].numpy()
-    )
+    model = sklearn.linear_model.RidgeClassifier(alpha=3.0, class_weight="balanced").fit(x[3:].numpy(), y[3:].numpy())
     ours = fewshot.Ridge(RAW, regulariser=3.0, scale=1.0, balanced=True).double().adapt(x[3:], y[3:])(queries)
-    assert_close(
-        2 * ours - 1, torch.from_numpy(model.decision_function(queries.numpy())), rtol=1e-5, atol=1e-6
-    )
+    assert_close(2 * ours - 1, torch.from_numpy(model.decision_function(queries.numpy())), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("regulariser", [1e-4, 0.1, 100.0])
@@ -108,9 +98,7 @@ def test_balanced_ridge_equals_scikit_learns_with_class_weights():
 def test_logistic_equals_scikit_learns(shots, regulariser):
     x, y, queries, _ = subspace(shots=shots)
     x, y = x[1:], y[1:]  # Unequal classes, so that the bias matters.
-    model = sklearn.linear_model.LogisticRegression(
-        C=1 / (regulariser * len(x)), solver="newton-cg", tol=1e-12
-    )
+    model = sklearn.linear_model.LogisticRegression(C=1 / (regulariser * len(x)), solver="newton-cg", tol=1e-12)
     expected = torch.from_numpy(model.fit(x.numpy(), y.numpy()).predict_proba(queries.numpy()))
     ours = fewshot.Logistic(regulariser=regulariser).double().adapt(x, y)(queries).softmax(1)
     assert_close(ours, expected, rtol=0, atol=1e-5)

@@ -112,10 +112,7 @@ def test_maml_plus_plus_has_its_own_norm_weights_at_each_step():
 def test_a_transductive_prediction_does_depend_on_the_other_queries():
     x, y, queries, _ = Patterns().episode("val", 0)
     learner = fewshot.MAML(conv(3), normalisation="transductive")
-    assert (
-        learner.transductive
-        and not fewshot.MAML(fewshot.MLP(1, 1), normalisation="transductive").transductive
-    )
+    assert learner.transductive and not fewshot.MAML(fewshot.MLP(1, 1), normalisation="transductive").transductive
     assert not torch.allclose(learner.adapt(x, y)(queries)[:2], learner.adapt(x, y)(queries[:2]))
 
 

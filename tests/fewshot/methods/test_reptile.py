@@ -45,17 +45,13 @@ def assert_second_order_in_the_rate(residual):
 @pytest.mark.parametrize("method", [fewshot.MAML, fewshot.FOMAML, fewshot.Reptile])
 def test_the_expansion_for_two_mini_batches(network, method):
     batches, theta = mini_batches(2), flat(network.parameters())
-    (g1, g2), (h1, h2) = (
-        [f(loss)(theta, *b) for b in batches] for f in (torch.func.grad, torch.func.hessian)
-    )
+    (g1, g2), (h1, h2) = ([f(loss)(theta, *b) for b in batches] for f in (torch.func.grad, torch.func.hessian))
     lead, correction = {
         fewshot.MAML: (g2, h2 @ g1 + h1 @ g2),
         fewshot.FOMAML: (g2, h2 @ g1),
         fewshot.Reptile: (g1 + g2, h2 @ g1),
     }[method]
-    assert_second_order_in_the_rate(
-        lambda a: direction(method, network, batches, a) - (lead - a * correction)
-    )
+    assert_second_order_in_the_rate(lambda a: direction(method, network, batches, a) - (lead - a * correction))
 
 
 @pytest.mark.parametrize(
@@ -68,9 +64,7 @@ def test_the_expansion_for_three_mini_batches_over_all_orders(network, method, o
     alignment = torch.func.grad(lambda t: sum(gradient(t, *a) @ gradient(t, *b) for a, b in pairs) / 6)(theta)
 
     def residual(rate):
-        measured = (
-            sum(direction(method, network, order, rate) for order in itertools.permutations(batches)) / 6
-        )
+        measured = sum(direction(method, network, order, rate) for order in itertools.permutations(batches)) / 6
         return measured - (of_g * mean - of_i * rate * alignment)
 
     assert_second_order_in_the_rate(residual)
@@ -102,9 +96,7 @@ def test_on_underdetermined_regressions_it_ends_nearest_to_all_solution_sets():
     learner = fewshot.Reptile(nn.Linear(4, 1, bias=False), inner_steps=20, inner_lr=0.8, schedule="constant")
     trainer(120, precision="64-true", limit_val_batches=0).fit(learner, data)
     inverses = torch.linalg.pinv(inputs)
-    assert_close(
-        learner.network.weight.T, torch.linalg.solve((inverses @ inputs).sum(0), (inverses @ targets).sum(0))
-    )
+    assert_close(learner.network.weight.T, torch.linalg.solve((inverses @ inputs).sum(0), (inverses @ targets).sum(0)))
 
 
 def test_serial_reptile_with_adam_is_torchs_adam_carried_from_task_to_task(network):
@@ -136,9 +128,7 @@ def test_gradient_weights_give_any_combination_and_the_shared_tail(network):
         theta = theta - 0.01 * gradients[-1]
     weighted = fewshot.Reptile(network, inner_steps=3, gradient_weights=[2, 0, -0.5], **inner)
     assert_close(meta_gradient(weighted, episode), 0.01 * (2 * gradients[0] - 0.5 * gradients[2]))
-    assert_close(
-        meta_gradient(fewshot.FOMAML(network, tail="shared", inner_steps=2, **inner), episode), gradients[2]
-    )
+    assert_close(meta_gradient(fewshot.FOMAML(network, tail="shared", inner_steps=2, **inner), episode), gradients[2])
 
 
 def test_cycling_batches_use_each_example_once_a_pass(network):
@@ -159,7 +149,5 @@ def test_alignment_is_the_cosine_between_mini_batch_gradients(network):
 
 def test_joint_training_is_the_plain_gradient_on_all_of_a_tasks_points(network):
     x, y, queries, targets = episode = double(datamodules.Sinusoid().episode("train", 0))
-    expected = torch.func.grad(loss)(
-        flat(network.parameters()), torch.cat([x, queries]), torch.cat([y, targets])
-    )
+    expected = torch.func.grad(loss)(flat(network.parameters()), torch.cat([x, queries]), torch.cat([y, targets]))
     assert_close(meta_gradient(fewshot.Joint(network), episode), expected)
