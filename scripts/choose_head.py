@@ -27,7 +27,6 @@ HEADS: list[tuple[Any, list[dict[str, Any]]]] = [
     (fewshot.MatchingNetwork, [{"temperature": t} for t in (0.03, 0.05, 0.07)]),
     (fewshot.Logistic, [{"regulariser": r} for r in (1e-6, 1e-8)]),
     (fewshot.Ridge, RIDGES),
-    (fewshot.Ridge, [settings | {"balanced": True} for settings in RIDGES]),
 ]
 # The support examples of each class.
 SIZES = {"5-way 1-shot": [1] * 5, "5-way 5-shot": [5] * 5, "1, 2, 5, 10 and 20 shots": [1, 2, 5, 10, 20]}

@@ -31,34 +31,21 @@ class Ridge(EmbeddingLearner):
         network: A module that maps inputs to features.
         regulariser: The first value of λ.
         scale: The first value of the logits' scale.
-        balanced: Give each class the same total weight, so that one with more examples is not favoured.
     """
 
-    def __init__(
-        self,
-        network: nn.Module,
-        *,
-        regulariser: float = 1.0,
-        scale: float = 10.0,
-        balanced: bool = False,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, network: nn.Module, *, regulariser: float = 1.0, scale: float = 10.0, **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
         require_at_least(1e-12, regulariser=regulariser, scale=scale)
-        self.balanced = balanced
         self.log_regulariser = nn.Parameter(torch.tensor(math.log(regulariser)))
         self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
-        shares = support.new_full((len(support),), 1 / len(support))
         if support_y.is_floating_point():
             targets = support_y.reshape(len(support), -1)
         else:
-            members = one_hot(support_y, support.dtype)
-            targets = self.log_scale.exp() * members
-            shares = (members / members.sum(0)).mean(1) if self.balanced else shares
-        centre, bias, root = shares @ support, shares @ targets, (len(support) * shares).sqrt()[:, None]
-        x, y = root * (support - centre), root * (targets - bias)
+            targets = self.log_scale.exp() * one_hot(support_y, support.dtype)
+        centre, bias = support.mean(0), targets.mean(0)
+        x, y = support - centre, targets - bias
         ridge = self.log_regulariser.exp() * torch.eye(min(x.shape), dtype=x.dtype, device=x.device)
         # solve_ex, unlike solve, does not make a GPU wait for the host.
         if x.shape[0] < x.shape[1]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from datamodules import Draws
 from fewshot.learner import MetaLearner
-from fewshot.methods.ridge import Ridge
+from fewshot.methods.matching import MatchingNetwork
 from fewshot.networks.pretrained import Pretrained
 
 MOST_HELD_OUT = 100
@@ -15,7 +15,7 @@ MOST_HELD_OUT = 100
 
 def untrained_learner(backbone: str) -> MetaLearner:
     """A pretrained backbone under the head that `scripts/choose_head.py` finds best on validation classes."""
-    return Ridge(Pretrained(backbone, unit_length=True), regulariser=0.3, scale=20.0, balanced=True).eval()
+    return MatchingNetwork(Pretrained(backbone, unit_length=True), temperature=0.05).eval()
 
 
 class Adapted:

@@ -86,13 +86,6 @@ def test_ridge_equals_scikit_learns(shots):
         assert_close(learner.adapt(x, given)(queries), torch.from_numpy(expected), rtol=1e-5, atol=1e-6)
 
 
-def test_balanced_ridge_equals_scikit_learns_with_class_weights():
-    x, y, queries, _ = subspace(shots=4)
-    model = sklearn.linear_model.RidgeClassifier(alpha=3.0, class_weight="balanced").fit(x[3:].numpy(), y[3:].numpy())
-    ours = fewshot.Ridge(RAW, regulariser=3.0, scale=1.0, balanced=True).double().adapt(x[3:], y[3:])(queries)
-    assert_close(2 * ours - 1, torch.from_numpy(model.decision_function(queries.numpy())), rtol=1e-5, atol=1e-6)
-
-
 @pytest.mark.parametrize("regulariser", [1e-4, 0.1, 100.0])
 @pytest.mark.parametrize("shots", [2, 30])
 def test_logistic_equals_scikit_learns(shots, regulariser):

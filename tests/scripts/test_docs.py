@@ -1,0 +1,72 @@
+"""The manual's examples run, and its results page is what the result files give."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+
+from tests.helpers import REPOSITORY, make_photos
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def blocks(page):
+    return re.findall(r"```(bash|python)\n(.*?)```", (REPOSITORY / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def files(cli, photos, monkeypatch):
+    """What the pages assume that a reader has. The default backbone is replaced by a tiny untrained one."""
+    Path("classes").symlink_to(photos)
+    make_photos(Path("examples"), classes=2, images=2)
+    make_photos(Path("photos"), classes=2, images=1)
+    Path("sales.csv").write_text("shop,price,sales\n" + "".join(f"s{i % 15},{i % 11},{i}\n" for i in range(180)))
+    Path("prices.csv").write_text("shop,price\ns1,4\n")
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: create("test_resnet", num_classes=0))
+    monkeypatch.syspath_prepend(Path.cwd())
+
+
+@pytest.mark.parametrize("page", ["runs", "data", "own-data", "own-method", "learn2learn", "../README"])
+def test_a_pages_examples_run(page, cli, files):
+    if page == "learn2learn":
+        pytest.importorskip("learn2learn", reason="scripts/test.sh installs learn2learn")
+    examples = [block for block in blocks(f"docs/{page}.md") if page != "../README" or block[0] == "python"]
+    assert examples
+    for language, code in examples:
+        if language == "python":
+            exec(code, {"__name__": "example"})
+            Path("my_method.py").write_text(code, "utf-8")
+            continue
+        for line in code.splitlines():
+            try:
+                status = cli(line.removeprefix("fewshot "))
+            except SystemExit as stop:  # After printing help.
+                status = stop.code
+            assert status == 0, line
+    sys.modules.pop("my_method", None)
+
+
+def test_the_results_page_matches_the_result_files(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
+    from results import page, rows
+
+    assert page.page() == page.PAGE.read_text("utf-8"), "run scripts/reproduce.py"
+    known = {
+        row.file_name(*size, seed) for row in rows.ROWS.values() for size in row.tests for seed in range(row.seeds)
+    }
+    assert {path.name for path in page.RESULTS.iterdir()} <= known
+
+
+@pytest.mark.parametrize(
+    "page", [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))], ids=lambda p: p.stem
+)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
