@@ -52,7 +52,9 @@ class ClassTasks(Tasks):
 
     def check(self, size: EpisodeSize, split: str) -> None:
         option = "train_" if split == "train" else ""
-        if size.ways is None or size.ways > len(self.classes):
+        if size.ways is None:
+            raise InputError("These are classification tasks. Set --data.ways, or use a run that classifies.")
+        if size.ways > len(self.classes):
             raise InputError(
                 f"{size.ways}-way episodes need {size.ways} classes, but the {split} split has "
                 f"{len(self.classes)}. Lower --data.{option}ways."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from datamodules.cache import Pixels
 from datamodules.errors import InputError
@@ -16,10 +16,12 @@ from datamodules.errors import InputError
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 # HEIC cannot be read, but is listed so that such photographs are reported rather than passed over.
 SUFFIXES = {
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif"),
     *(".heic", ".heif"),
 }
 MAX_SIZE = 1024
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+_UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,13 @@ class ImageFormat:
                 Image.open(stream, formats=_FORMATS) as image,
             ):
                 image.draft(None, (2 * self.size, 2 * self.size))  # A large JPEG decodes at a fraction.
-                return self.convert(ImageOps.exif_transpose(image))
+                image.load()
+                # Not `exif_transpose`, which writes the tags back and fails on any that is malformed.
+                turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+                return self.convert(image if turn is None else image.transpose(turn))
         except Image.DecompressionBombError as error:
             raise InputError(f"{name or file} has over 178 million pixels. Scale it down.") from error
-        except (OSError, SyntaxError, ValueError, EOFError) as error:
+        except Exception as error:  # A damaged file can raise almost anything.
             cause = "not a known image format" if isinstance(error, UnidentifiedImageError) else error
             raise InputError(f"Cannot read {name or file}: {cause}. Replace or remove it.") from error
 
@@ -73,7 +78,9 @@ class ImageFormat:
         if image.mode.startswith("I") or image.mode == "F":
             # Pillow would clip 16-bit and floating-point values, rather than scale them.
             values = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
-            image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+            if not -0.5 < values.min() <= values.max() < 255.5 or (image.mode == "I" and values.max() < 1):
+                raise InputError("its values do not fit 0 to 1 (floating point) or span 16 bits (integers)")
+            image = Image.fromarray(values.round().astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         # Converting first matters: Pillow resizes 1-bit and palette images without any filter.

@@ -1,7 +1,12 @@
 """Cuts a split's stream of episodes into steps, and each step into the processes' shares."""
 
+import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +63,22 @@ class EpisodeLoader:
                 yield batch
         elif self.num_workers:
             # The hooks refer to the Trainer, which workers must not have to unpickle.
-            plain = replace(self, first_batch=int, embed=None)
-            yield from DataLoader(plain, None, sampler=numbers, num_workers=self.num_workers)  # type: ignore[arg-type]
+            plain: Any = replace(self, first_batch=int, embed=None)
+            yield from DataLoader(
+                plain, None, sampler=numbers, num_workers=self.num_workers, worker_init_fn=_outlast_sigterm
+            )
         else:
             yield from map(self.__getitem__, numbers)
+
+
+def _outlast_sigterm(worker: int) -> None:
+    """SLURM signals every process of a job. A worker that died of it would keep its parent from saving."""
+    if sys.platform == "linux":
+
+        def obey_parent_only() -> None:
+            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+                pass
+            os._exit(0)
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_parent_only, daemon=True).start()

@@ -28,7 +28,7 @@ class Splitter:
         if val + test >= len(names):
             raise InputError(
                 f"Holding out {val} and {test} of {len(names)} classes leaves none to train on. Lower "
-                "--data.val_classes or --data.test_classes."
+                "--data.val_classes, --data.test_classes or, for a table, --data.min_rows."
             )
         order = sorted(names, key=lambda name: digest_of(ascii((self.seed, name)).encode()))
         parts = {"test": order[:test], "val": order[test : test + val], "train": order[test + val :]}

@@ -26,7 +26,9 @@ class Clusters(Tasks):
         return digest_of(self.centres.round(5).tobytes(), repr(self.noise).encode())
 
     def check(self, size: EpisodeSize, split: str) -> None:
-        if size.ways is None or size.ways > len(self.centres):
+        if size.ways is None:
+            raise InputError("These are classification tasks. Set --data.ways, or use a run that classifies.")
+        if size.ways > len(self.centres):
             raise InputError(
                 f"{size.ways}-way episodes need {size.ways} classes, but the {split} split has "
                 f"{len(self.centres)}. Lower --data.ways or raise --data.classes."

@@ -46,15 +46,17 @@ class TableFile:
         return self.frame.iloc[:, matches[0]]
 
     def other_columns(self, *names: str) -> list[str]:
-        """Every named column but these. An unnamed one is a saved index."""
-        skipped = {"", "unnamed: 0", *map(_key, names)}
-        return [str(column) for column in self.frame.columns if _key(column) not in skipped]
+        """Every column but these and a saved index, whose order could give the answers away."""
+        skipped = {"", *map(_key, [*names, *self.frame.attrs.get("index", ())])}
+        return [str(c) for c in self.frame.columns if _key(c) not in skipped and not _key(c).startswith("unnamed: ")]
 
     def texts(self, name: str, exact: bool = False) -> list[str]:
         """Labels as typed, less the spaces around them: `007` and `NA` are labels like any other."""
         cells = self.column(name).astype("str").fillna("").str.strip()
         if (cells == "").any():
             raise InputError(f"{self.path}, row {(cells == '').idxmax()}, column {name!r} is empty. Fill it in.")
+        if _key(last := cells.iloc[-1]) in ("total", "totals", "grand total", "sum") and (cells == last).sum() == 1:
+            raise InputError(f"{self.path}, row {cells.index[-1]} looks like a row of totals. Remove it.")
         spellings: dict[str, str] = {}
         for label in [] if exact else cells.unique():
             if (other := spellings.setdefault(_key(label), label)) != label:
@@ -74,8 +76,8 @@ class TableFile:
             parsed = _parsed(texts[name], decimal) if name in texts else cells
             values[:, i] = parsed.to_numpy(np.float64, na_value=np.nan)
             if len(bad := cells.index[~np.isfinite(values[:, i])]):
-                cell = cells[bad[0]]
-                problem = "is empty" if pd.isna(cell) or not str(cell).strip() else f"holds {cell!r}, not a number"
+                cell = "" if cells.isna()[bad[0]] else str(cells[bad[0]]).strip()
+                problem = f"holds {cell[:40]!r}, not a number" if cell else "is empty"
                 raise InputError(
                     f"{self.path}, row {bad[0]}, column {name!r} {problem} ({len(bad)} such cell(s) in it). "
                     "Correct it, or train on other columns with --data.features."
@@ -87,7 +89,7 @@ class TableFile:
         proven = [mark for mark, other in (".,", ",.") if _first(texts, _proof_of(mark, other))]
         if len(proven) == 1:
             return proven[0]
-        doubtful = r"[-+]?[\d.]*\d,\d" + (r"|[-+]?\d+\.\d{3}$" if self.separator == ";" and not proven else "")
+        doubtful = r"[-+]?[\d.]*\d,\d" + (r"|[-+]?\d+\.\d{3}$" if self.separator != "," and not proven else "")
         if found := _first(texts, doubtful):
             raise InputError(
                 f"{self.path}, {found}: cannot tell whether the decimal mark is a point or a comma. Use one "
@@ -98,6 +100,7 @@ class TableFile:
 
 def _bare(cells: pd.Series) -> pd.Series:
     """Numbers without grouping spaces or apostrophes, and with a plain minus sign."""
+    cells = cells.map(str, na_action="ignore") if cells.dtype == object else cells
     cells = cells.astype("str").fillna("").str.strip().str.lower().str.replace("\u2212", "-")
     if cells.str.contains("[ \u00a0\u202f'\u2019]").any():
         cells = cells.str.replace("(?<=\\d)[ \u00a0\u202f'\u2019](?=\\d{3}(?!\\d))", "", regex=True)
@@ -105,10 +108,11 @@ def _bare(cells: pd.Series) -> pd.Series:
 
 
 def _proof_of(mark: str, other: str) -> str:
-    """Numbers in which `mark` cannot be grouping thousands."""
+    """Numbers in which `mark` cannot be grouping thousands, or `other` must be."""
     not_three_after = rf"\d*[{mark}](\d{{1,2}}|\d{{4,}}|\d+e[-+]?\d+)"
     not_a_group_before = rf"(0?|\d{{4,}}|[\d{other}]+[{other}]\d{{3}})[{mark}]\d+"
-    return rf"[-+]?({not_three_after}|{not_a_group_before})$"
+    other_repeats = rf"\d{{1,3}}([{other}]\d{{3}}){{2,}}"
+    return rf"[-+]?({not_three_after}|{not_a_group_before}|{other_repeats})$"
 
 
 def _first(texts: dict[str, pd.Series], pattern: str) -> str | None:
@@ -153,8 +157,10 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         layout = pyarrow.parquet.read_metadata(path)
         if layout.num_rows * layout.num_columns <= MAX_CELLS:
             frame = pd.read_parquet(path)
-            frame = frame.reset_index(drop=not any(frame.index.names))
-            return frame.set_axis(frame.index + 1).dropna(how="all")
+            index = [name for name in frame.index.names if name and name not in frame.columns]
+            frame = (frame.reset_index(index) if index else frame).set_axis(range(1, len(frame) + 1))
+            frame.attrs["index"] = index
+            return frame
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is truncated, corrupt or not Parquet. Save it again.") from error
     raise InputError(f"{path} is over the limit of {MAX_CELLS:,} cells. Keep fewer rows or columns.")
@@ -170,8 +176,8 @@ def _read_csv(path: Path, required: Sequence[str], encoding: str) -> tuple[pd.Da
         ) from error
     start, separator, header = _find_header(path, text, required)
     body = "".join(islice(io.StringIO(text), start, None)).encode()
-    # One spare column catches a row that has too many cells, and tolerates a trailing separator.
-    names = range(len(header) + 1)
+    # Spare columns catch a row that has too many cells, and tolerate trailing separators.
+    names = range(len(header) + 8)
     try:
         frame = pd.read_csv(
             io.BytesIO(body),
@@ -187,21 +193,26 @@ def _read_csv(path: Path, required: Sequence[str], encoding: str) -> tuple[pd.Da
         raise InputError(f"{path} has a broken row, counting from the header: {str(error).strip()}") from error
     frame = frame.set_axis(frame.index + start + 1)
     filled = frame.apply(lambda cells: cells.str.strip() != "")
-    repeats_header = (frame.iloc[:, :-1] == frame.iloc[0, :-1]).all(axis=1)
+    repeats_header = (frame == frame.iloc[0]).all(axis=1)
     last_named = max(i for i, name in enumerate(header) if name.strip())
     if (overlong := filled.iloc[:, last_named + 1 :].any(axis=1)).any():
         raise InputError(f"{path}, row {overlong.idxmax()} has more cells than the header. Quote or remove them.")
-    frame = frame[filled.any(axis=1) & ~repeats_header].iloc[:, :-1]
+    used = filled.any(axis=1)
+    if len(header) == 1:  # With one column, an empty line above the last value is a missing value.
+        used = used[::-1].cummax()[::-1]
+    frame = frame[used & ~repeats_header].iloc[:, : len(header)]
     return frame.set_axis([name.strip() for name in header], axis=1), separator
 
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, str, list[str]]:
     """The line, the separator and the cells under which most of the required names appear."""
     wanted = set(map(_key, required))
+    # A header's cell may be wrapped over several lines, so each candidate is parsed as a whole record.
+    lines = list(islice(io.StringIO(text[: 2**24]), 2 * _HEADER_WITHIN_LINES))
     try:
         candidates = [
-            (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-            for number, line in enumerate(islice(io.StringIO(text[: 2**24]), _HEADER_WITHIN_LINES))
+            (number, separator, next(csv.reader(lines[number:], delimiter=separator, skipinitialspace=True), []))
+            for number, line in enumerate(lines[:_HEADER_WITHIN_LINES])
             for separator in _SEPARATORS
             if len(line) < csv.field_size_limit() or separator in line
         ]

@@ -57,10 +57,16 @@ class MetaGradient:
         self.learner, self.plan = learner, plan
         self.weights = [weight for weight in learner.parameters() if weight.requires_grad]
         self._tensors = [*learner.parameters(), *learner.buffers()]
-        self._graphs: dict[tuple[Any, ...], Callable[..., Sums]] = {}
+        self._graphs: dict[int, Callable[..., Sums]] = {}
+        self._first_settings = self._settings()
+
+    def _settings(self) -> list[Any]:
+        return [v for k, v in vars(self.learner).items() if k[0] != "_" and isinstance(v, int | float | str)]
 
     def __call__(self, batch: Batch) -> Sums:
-        run = self._run if self.plan.mode == "eager" else self._run_graph
+        # A graph holds the settings as constants, so it is not used once a callback changes one, such as `inner_lr`.
+        replay = self.plan.mode != "eager" and self._settings() == self._first_settings
+        run = self._run_graph if replay else self._run
         chunks = (run(episodes, seed, batch) for episodes, seed in _chunks(batch, self.plan))
         gradients, metrics, state = next(chunks)
         for more_gradients, more_metrics, more_state in chunks:
@@ -77,15 +83,13 @@ class MetaGradient:
 
     def _run_graph(self, episodes: Episode, seed: int, batch: Batch) -> Sums:
         tasks, inputs = len(episodes.support_x), [*self._tensors, *(part.contiguous() for part in episodes)]
-        # A trace holds the settings as constants, and a callback may change one, such as `inner_lr`.
-        settings = (v for k, v in vars(self.learner).items() if k[0] != "_" and isinstance(v, int | float | str))
-        if (key := (tasks, *settings)) not in self._graphs:
-            self._graphs[key] = capture(
+        if tasks not in self._graphs:
+            self._graphs[tasks] = capture(
                 lambda *tensors: self._run(Episode(*tensors[-4:]), seed, batch),
                 inputs,
                 self.plan.mode == "compiled",
             )
-        return self._graphs[key](*inputs)
+        return self._graphs[tasks](*inputs)
 
 
 def add_values(total: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -51,21 +51,16 @@ def rank(results: dict[str, Result]) -> tuple[str, list[Entry]]:
         if changed := [f"{key} is {ours[key]} and {theirs[key]}" for key in ours if ours[key] != theirs[key]]:
             raise InputError(
                 f"{first_name} and {name} have different protocols, and cannot be ranked: {'; '.join(changed)}. "
-                "Test them with the same options."
+                "Test them on the same inputs, with the same options."
             )
     metric = "accuracy" if "accuracy" in first else "loss"
     shared = min(result["episodes"] for result in results.values())
-    groups: dict[str, dict[str, str]] = {}
+    groups: dict[str, dict[int, str]] = {}
     for name, result in results.items():
-        configuration = [
-            result["model"],
-            result["training"]["settings"],
-            result["training"]["pretraining"] is None,
-        ]
-        # Keyed by checkpoint, so that a copy of a run does not pass for another seed.
-        groups.setdefault(json.dumps(configuration, sort_keys=True), {}).setdefault(
-            result["checkpoint"]["sha256"], name
-        )
+        training = [result["training"][key] for key in ("settings", "fingerprint", "pretraining", "steps")]
+        configuration = json.dumps([result["model"], result["checkpoint"]["choice"], training], sort_keys=True)
+        # Keyed by seed, so that a copy of a run does not pass for another one.
+        groups.setdefault(configuration, {}).setdefault(result["seed"], name)
     entries = []
     for group in groups.values():
         names = list(group.values())

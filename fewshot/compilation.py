@@ -33,7 +33,9 @@ def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: boo
 
     def call(*tensors: Tensor) -> Any:
         with torch.no_grad(), plain():
-            return tree_unflatten(run(*tensors), structures[0])
+            outputs = run(*tensors)
+        # The next replay of a CUDA graph overwrites its outputs.
+        return tree_unflatten([x.clone() for x in outputs] if tensors[0].is_cuda else outputs, structures[0])
 
     return call
 

@@ -26,7 +26,7 @@ class Dashboard(Callback):
         from torch.utils.tensorboard.summary import hparams
 
         settings = flatten(self.settings or {"model": describe(learner)})
-        shown = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items() if v is not None}
+        shown = {k: v if type(v) in (int, float) else str(v) for k, v in settings.items() if v is not None}
         for writer in _writers(trainer):
             for summary in hparams(shown, dict.fromkeys(("val/loss", "val/accuracy", "train/loss"), 0)):
                 writer.file_writer.add_summary(summary)

@@ -9,7 +9,7 @@ from datamodules import Episode, InputError
 from fewshot.forward import run_network
 from fewshot.learner import MetaLearner
 from fewshot.normalisation import Measured, Normalisation, Running, norm_layers
-from fewshot.task import Outcome, Predictor
+from fewshot.task import Outcome, Predictor, check_support
 
 
 class EmbeddingLearner(MetaLearner):
@@ -26,7 +26,12 @@ class EmbeddingLearner(MetaLearner):
     def __init__(self, network: nn.Module, *, normalisation: Normalisation = "running", **kwargs: Any) -> None:
         super().__init__(network, normalisation=normalisation, **kwargs)
 
+    def __init_subclass__(cls) -> None:
+        if "adapt" in vars(cls):
+            raise TypeError(f"{cls.__name__} must override adapt_embedded, which training calls, and not adapt.")
+
     def adapt(self, support_x: Tensor, support_y: Tensor) -> Predictor:
+        check_support(support_x, support_y)
         embed = self.conditioned(support_x)
         head = self.adapt_embedded(embed.support_output.flatten(1), support_y)
         return lambda query_x: head(embed(query_x).flatten(1))

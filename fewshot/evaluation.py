@@ -1,6 +1,6 @@
 """Scoring the batches of one validation or test."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -30,6 +30,9 @@ class Evaluator:
 
     def __init__(self, learner: "MetaLearner", dense_steps: int) -> None:
         self.learner, self.dense_steps = learner, dense_steps
+        # A subclass that overrides only `adapt` must not be scored by its parent's steps.
+        newest = next(cls for cls in type(learner).__mro__ if vars(cls).keys() & {"adapt", "adapt_steps"})
+        self._has_steps = "adapt_steps" in vars(newest)
         self.plan: Plan | None = None
         self.steps: list[int] = []
         self.rows: dict[int, list[list[float]]] = {}
@@ -57,7 +60,11 @@ class Evaluator:
     def _curve(self, embedded: bool, episode: Episode) -> Tensor:
         """A (scored steps, metrics) table for one task."""
         support = episode.support_x, episode.support_y
-        predictors = [self.learner.adapt_embedded(*support)] if embedded else self.learner.adapt_steps(*support)
+        predictors: Iterable[Predictor]
+        if embedded:
+            predictors = [self.learner.adapt_embedded(*support)]
+        else:
+            predictors = self.learner.adapt_steps(*support) if self._has_steps else [self.learner.adapt(*support)]
 
         def row(predict: Predictor) -> Tensor:
             metrics = self.learner.query_outcome(predict(episode.query_x), episode.query_y).metrics

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fewshot.normalisation import (
@@ -27,8 +28,22 @@ def run_network(network: nn.Module, x: Tensor, statistics: Statistics, weights: 
         stack.enter_context(normalising(network, statistics))
         if reduced:
             stack.enter_context(torch.autocast(x.device.type, reduced, cache_enabled=False))
-        output = torch.func.functional_call(network, weights, (x,)) if weights else network(x)
+        output = functional_call(network, _slots(network, weights), (x,), tie_weights=False) if weights else network(x)
     return output.float() if reduced else output
+
+
+def _slots(network: nn.Module, weights: Weights) -> Weights:
+    """The weights under one name for each place that holds them.
+
+    Left to tie weights itself, `functional_call` swaps a module with two names twice, and never restores it.
+    """
+    by_id = {id(own): weights[name] for name, own in network.named_parameters() if name in weights}
+    return {
+        name: by_id[id(own)]
+        for prefix, module in network.named_modules()
+        for name, own in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+        if id(own) in by_id
+    }
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Inner-loop gradients that work alone, batched, and with autograd switched off outside."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -46,19 +46,16 @@ class _Step:
     def __init__(self, loss: Loss, count: int, device: torch.device) -> None:
         self.loss, self.count, self.device = loss, count, device
         self.settings = current_settings()
-        # A batched task draws no random numbers.
-        self.random_state = None if self.settings.batched else _generator(device).get_state()
+        # A batched task draws no random numbers, and `vmap` would wrap the state.
+        self.random_state = None if self.settings.batched else _random_state(device)
 
     @contextmanager
     def replay(self) -> Iterator[None]:
-        now = _generator(self.device).get_state()
-        try:
+        with task_settings(self.settings), ExitStack() as stack:
             if self.random_state is not None:
-                _generator(self.device).set_state(self.random_state)
-            with task_settings(self.settings):
-                yield
-        finally:
-            _generator(self.device).set_state(now)
+                stack.enter_context(_restoring_random_state(self.device))
+                _set_random_state(self.random_state, self.device)
+            yield
 
 
 class _Recomputed(torch.autograd.Function):
@@ -91,17 +88,29 @@ class _Recomputed(torch.autograd.Function):
         return None, *map(by_position.get, range(len(inputs)))
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+def _random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_random_state(state: Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def _restoring_random_state(device: torch.device) -> Iterator[None]:
+    before = _random_state(device)
+    try:
+        yield
+    finally:
+        _set_random_state(before, device)
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Within this block, random operations on `device` follow `seed`. The generator is then restored."""
-    generator = _generator(device)
-    before = generator.get_state()
-    try:
-        generator.manual_seed(seed)
+    with _restoring_random_state(device):
+        (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
         yield
-    finally:
-        generator.set_state(before)

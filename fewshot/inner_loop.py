@@ -15,7 +15,7 @@ from fewshot.forward import Conditioned, twice_differentiable
 from fewshot.gradients import gradients_and_loss, recomputed_gradients_and_loss
 from fewshot.learner import MetaLearner
 from fewshot.normalisation import norm_layers
-from fewshot.task import Predictor, Weights, count_ways, current_settings
+from fewshot.task import Predictor, Weights, check_support, count_ways, current_settings
 
 T = TypeVar("T")
 
@@ -65,6 +65,7 @@ class InnerLoopLearner(MetaLearner):
         return last(self.adapt_steps(support_x, support_y))
 
     def adapt_steps(self, support_x: Tensor, support_y: Tensor) -> Iterator[Predictor]:
+        check_support(support_x, support_y)
         if current_settings().ways is None and not current_settings().batched:
             self._check_head(support_x, support_y)
         for weights in self.descend(support_x, support_y):

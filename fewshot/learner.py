@@ -15,7 +15,7 @@ from fewshot.batching import MetaGradient, add_values, as_tensors, with_gradient
 from fewshot.evaluation import Evaluator
 from fewshot.forward import Conditioned
 from fewshot.gradients import seeded
-from fewshot.normalisation import NORMALISATIONS, Normalisation, norm_layers
+from fewshot.normalisation import NORMALISATIONS, Normalisation, norm_layers, require_running_statistics
 from fewshot.optimisation import OptimizerName, OuterLoop, Schedule
 from fewshot.plan import Plan, choose_plan
 from fewshot.recipes import Recorded, describe
@@ -31,7 +31,7 @@ class DivergedError(InputError):
     def __init__(self, step: int) -> None:
         super().__init__(
             f"The loss or the weights were NaN or infinite by step {step}, so training stopped. Checkpoints "
-            "keep the last finite weights. Lower --model.lr or --model.inner_lr, or set "
+            "keep the last finite weights. In a new --run_dir, lower --model.lr or --model.inner_lr, or set "
             "--trainer.gradient_clip_val."
         )
 
@@ -171,6 +171,8 @@ class MetaLearner(Recorded, LightningModule):
         if stage == "fit" and self.supervised != bool(data.supervised_batch):
             needs = "mini-batches: set" if self.supervised else "episodes: unset"
             raise InputError(f"{name} trains on {needs} --data.supervised_batch.")
+        if self.normalisation == "running" and not self.shared_embedding():
+            require_running_statistics(self.network)
         for split in data.splits(stage):
             episode = data.episode(split, 0).to(*self.placement)
             try:
@@ -193,7 +195,17 @@ class MetaLearner(Recorded, LightningModule):
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         if not weights:
             raise InputError(f"{type(self).__name__} has no weight to train. Unfreeze the network.")
-        return self.outer_loop.build(weights)
+        # Decay would pull biases, scales and learned rates towards values with no meaning.
+        layers = (w for name, w in self.named_parameters() if name.startswith("network.") or ".weight" in name)
+        return self.outer_loop.build(weights, decayed=[w for w in layers if w.ndim > 1])
+
+    def on_fit_start(self) -> None:
+        if not self.training:
+            self.train()
+
+    def on_fit_end(self) -> None:
+        """Leave the learner ready to use, as `load` does."""
+        self.eval()
 
     def on_train_start(self) -> None:
         self._steps = self.trainer.max_steps if self.trainer.max_steps > 0 else self._steps_in_epochs()
@@ -225,7 +237,7 @@ class MetaLearner(Recorded, LightningModule):
 
     def _training_plan(self, batch: Batch) -> Plan:
         """A resumed run keeps its plan, and with it its rounding."""
-        if self.plan and self.trainer.ckpt_path:
+        if self.plan and self.trainer.ckpt_path and self.plan.device == self.device.type:
             return self.plan
         task = partial(as_tensors, self.meta_loss)
         steps = self.trainer.max_steps * self.trainer.accumulate_grad_batches
@@ -271,7 +283,7 @@ class MetaLearner(Recorded, LightningModule):
         # While fitting, Lightning would log against its own count of batches, which drifts on resume.
         fitting = self.trainer.state.fn == "fit"
         self.log_dict(
-            {name: torch.tensor(value, dtype=torch.float64) for name, value in named.items()},
+            named,
             logger=False if fitting else None,
             sync_dist=prefix != "train",
             reduce_fx="max",

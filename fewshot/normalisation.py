@@ -89,6 +89,16 @@ def norm_layers(network: nn.Module) -> list[_BatchNorm]:
     return [module for module in network.modules() if isinstance(module, _BatchNorm)]
 
 
+def require_running_statistics(network: nn.Module) -> None:
+    """Refuse a network whose stored statistics are still at their first values."""
+    variances = [layer.running_var for layer in norm_layers(network) if layer.running_var is not None]
+    if variances and all((variance == 1).all() for variance in variances):
+        raise InputError(
+            "This network's running statistics have never been estimated, so `running` would not normalise at "
+            "all. Set normalisation to `support`, or start from a trained backbone."
+        )
+
+
 @contextmanager
 def normalising(network: nn.Module, statistics: Statistics) -> Iterator[None]:
     """Within this block, the network's batch-norm layers use `statistics` and change no buffer."""

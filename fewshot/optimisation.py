@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -34,12 +34,14 @@ class OuterLoop:
         if self.warmup >= 1:
             raise InputError(f"warmup is a fraction of the run and must be under 1, but is {self.warmup}.")
 
-    def build(self, weights: Sequence[Tensor]) -> torch.optim.Optimizer:
-        # Decay would pull scales, biases and learned rates towards values with no meaning.
-        decayed = [w for w in weights if w.ndim > 1 or not self.weight_decay]
-        groups = [{"params": decayed, "weight_decay": self.weight_decay}]
+    def build(self, weights: Sequence[Tensor], decayed: Sequence[Tensor] = ()) -> torch.optim.Optimizer:
+        groups: list[dict[str, Any]] = [{"params": weights, "weight_decay": 0.0}]
         if self.weight_decay:
-            groups.append({"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0})
+            chosen = set(map(id, decayed))
+            groups = [
+                {"params": [w for w in weights if id(w) in chosen], "weight_decay": self.weight_decay},
+                {"params": [w for w in weights if id(w) not in chosen], "weight_decay": 0.0},
+            ]
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, self.lr)
         return torch.optim.AdamW(groups, self.lr, fused=True)

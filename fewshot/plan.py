@@ -41,10 +41,12 @@ class Plan(NamedTuple):
         tasks_per_chunk: Up to this many run together under `vmap`. One at a time is a plain loop.
         mode: A `traced` step replays recorded operations, free of Python and autograd overhead.
             A `compiled` one also fuses them.
+        device: The kind of device that it was chosen for.
     """
 
     tasks_per_chunk: int = 1
     mode: Literal["eager", "traced", "compiled"] = "eager"
+    device: str = "cpu"
 
 
 def choose_plan(
@@ -60,15 +62,15 @@ def choose_plan(
     size = batch.episodes.support_x[0].numel() + batch.episodes.query_x[0].numel()
     if not batch.embedded:
         size = size * _ACTIVATIONS_PER_INPUT + sum(weight.numel() for weight in learner.parameters())
-    small = device == "cuda" or size <= _LARGEST_TASK_BATCHED_ON_CPU
+    small = size <= (_LARGEST_TASK_BATCHED_ON_CPU if device == "cpu" else _CHUNK_SIZE["cpu"])
     chunk = tasks_per_chunk or (max(1, _CHUNK_SIZE.get(device, _CHUNK_SIZE["cpu"]) // size) if small else 1)
     may_trace = compile is None and device == "cpu" and steps >= _SHORTEST_TRACED_RUN and _is_static(learner)
     if chunk == 1 and not (compile or may_trace):
-        return Plan()
+        return Plan(device=device)
     if (operations := _batched_operations(learner, task, batch)) is None:
-        return Plan()
+        return Plan(device=device)
     if not may_trace:
-        return Plan(chunk, "compiled" if compile else "eager")
+        return Plan(chunk, "compiled" if compile else "eager", device)
     saved = steps * (operations * _SAVED_PER_OPERATION + batch.total * size * _SAVED_PER_ELEMENT)
     repays = saved > _COMPILE_START + operations * _COMPILE_PER_OPERATION
     return Plan(chunk, "compiled" if small and repays and operations <= _MOST_OPERATIONS_COMPILED else "traced")

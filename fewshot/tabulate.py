@@ -28,7 +28,7 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 
 def _spreadsheet_safe(cell: object) -> object:
     if isinstance(cell, float):
-        return f"{cell:.7g}"
+        return f"{cell:.10g}"
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
 

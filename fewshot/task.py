@@ -66,6 +66,16 @@ def running(device: torch.device, ways: int | None = None, batched: bool = False
         yield
 
 
+def check_support(support_x: Tensor, support_y: Tensor) -> None:
+    if not (isinstance(support_x, Tensor) and isinstance(support_y, Tensor)):
+        raise InputError("The support inputs and targets must be torch tensors.")
+    if not (support_x.ndim and support_y.ndim and 0 < len(support_x) == len(support_y)):
+        raise InputError(
+            "The support set needs one or more inputs, and a target for each, but their shapes are "
+            f"{tuple(support_x.shape)} and {tuple(support_y.shape)}."
+        )
+
+
 def count_ways(support_y: Tensor) -> int:
     """The number of classes that the support labels span. Unlike `max()`, it works in a batched task."""
     if ways := current_settings().ways:

@@ -37,6 +37,8 @@ def training(name: str, options: Any) -> list[dict[str, Any]]:
         learner.trainer = learner._meta_gradient = None
         torch.save((learner, [data.train_dataloader()[i].episodes for i in range(4)]), saved.name)
         field = {"fewshot": Contender(run_ours, name, options.root)}
+        if options.compiled:
+            field["fewshot, compiled"] = Contender(run_ours, name, options.root, "--model.compile", "true")
         if options.bfloat16:
             field["fewshot, bfloat16"] = Contender(run_ours, name, options.root, "--trainer.precision", "bf16-mixed")
         for peer in WORKLOADS[name].peers:
@@ -80,6 +82,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"Any of: {', '.join([*WORKLOADS, *EXTRAS])}. Default: the first six.")
     parser.add_argument("--root", help="A folder with omniglot/ and mini-imagenet/.")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--compiled", action="store_true", help="Also time ours compiled, as a longer run would be.")
     parser.add_argument("--bfloat16", action="store_true", help="Also time ours under bf16-mixed.")
     parser.add_argument("--figure", type=Path, default="memory.png", help="Where `memory` saves its plot.")
     parser.add_argument("--output", type=Path, help="Write the rows to this JSON file.")

@@ -60,7 +60,7 @@ small=(--nodes 1 --gres none --cpus-per-task 1 --parsable)
 submit() {
     sbatch "${small[@]}" --ntasks-per-node 2 --output "$1.log" "$scripts/train.sbatch" --run_dir "$1" \
         --preset sinusoid-reptile --model.inner_optimizer adam --data.tasks_per_step 5 \
-        --trainer.max_steps 1500 --trainer.val_check_interval 100 --data.val_episodes 7
+        --trainer.max_steps 400 --trainer.val_check_interval 50 --model.eval_inner_steps 3 --data.val_episodes 7
 }
 in_state() { scontrol show job "$1" | grep -q "JobState=$2"; }
 restart() {

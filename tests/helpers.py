@@ -23,7 +23,7 @@ def conv(outputs=None, **options):
     return fewshot.Conv4(SHAPE, outputs, **{"filters": 6} | options)
 
 
-# A new method joins the contract, distribution and resume tests by being listed here.
+# A new method joins the contract, distribution and backbone tests by being listed here.
 # Each entry takes a function that builds a network from its number of outputs.
 METHODS = {
     "maml": lambda net: fewshot.MAML(net(3), inner_lr=0.2, inner_steps=2, lr=0.01),

@@ -1,6 +1,7 @@
 """The `fewshot` command."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -33,6 +34,10 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     configure_process()
+    # A `class_path` may name a file in the working folder. That folder may be a stranger's run, and libraries
+    # try optional imports, so it is searched only when the user's own classes are in play.
+    if sys.argv[1:2] == ["fit"] or any(argument.startswith("--trust") for argument in sys.argv):
+        sys.path.append(os.getcwd())
     try:
         sys.exit(run(sys.argv[1:]))
     except (InputError, OSError) as error:

@@ -11,7 +11,8 @@ from datamodules import InputError
 from fewshot import tabulate
 from fewshot.cli.parsing import Parser
 from fewshot.comparison import Entry, rank
-from fewshot.runs.results import read_result
+from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.runs.results import file_hash, read_result
 
 _WRITERS = {".md": tabulate.markdown, ".tex": tabulate.latex}
 
@@ -29,6 +30,10 @@ def main(command: str, arguments: Sequence[str]) -> int:
     if plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"--plot must end in .png, .pdf or .svg, but is {plot}.")
     results = {str(path): read_result(_result_file(path)) for path in options.runs}
+    for path in filter(Path.is_dir, options.runs):
+        scored = results[str(path)]["checkpoint"]
+        if (path / "checkpoints").is_dir() and file_hash(find_checkpoint(path, scored["choice"])) != scored["sha256"]:
+            raise InputError(f"{path} has trained on since its test. Run `fewshot test --run_dir {path}` again.")
     metric, entries = rank(results)
 
     first = next(iter(results.values()))

@@ -1,12 +1,12 @@
 """Score a run's checkpoint. Options change the run's own settings, for this evaluation only."""
 
-import hashlib
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import EpisodicDataModule, InputError, Split
@@ -14,11 +14,12 @@ from datamodules.tasks import digest_of
 from fewshot.cli.parsing import TRUST_HELP, Command, Parser
 from fewshot.figures import evaluation_figures
 from fewshot.learner import MetaLearner
+from fewshot.normalisation import require_running_statistics
 from fewshot.recipes import build, check_stored
 from fewshot.runs import provenance
-from fewshot.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, restore
+from fewshot.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, restore, untrained
 from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences, flatten
-from fewshot.runs.results import RESULT_FORMAT, Result, headline, read_result, write_result
+from fewshot.runs.results import RESULT_FORMAT, Result, file_hash, headline, read_result, write_result
 
 
 class EvaluateCommand(Command):
@@ -46,7 +47,14 @@ def main(command: str, options: Sequence[str]) -> int:
     settings = cli.settings
     _apply_steps(settings["model"].get("init_args", {}), base["model"].get("init_args", {}), options)
 
+    if settings["output"] and not settings["output"].lower().endswith(".json"):
+        raise InputError(f"--output must be a .json file, but is {settings['output']}.")
+    if settings["trainer"][f"limit_{split}_batches"] is not None:
+        raise InputError(f"Set the length of an evaluation with --data.{split}_episodes.")
+    changes = differences(base | {"checkpoint": "best"}, settings)
+
     learner, data = restore(checkpoint, settings["model"], None), build(settings["data"])
+    _check_model_changes(learner, base["model"], settings["model"])
     data.adopt(learner.preprocessing)
     provenance.refuse_seen_classes(checkpoint["fewshot"]["run"]["trained_on"], data, split)
     learner.check(data, command)
@@ -55,17 +63,18 @@ def main(command: str, options: Sequence[str]) -> int:
     if trainer.is_global_zero:
         result = _result(learner, data, split, settings, trained)
         result["checkpoint"] = {
+            "choice": known.checkpoint,
             "step": checkpoint["global_step"],
-            "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+            "sha256": file_hash(path),
         }
         result["training"] |= _training(folder, checkpoint)
-        changes = differences(base | {"checkpoint": "best"} | _ALL_BATCHES, settings)
+        if "data" not in changes and _is_other_source(data, base["data"], settings["data"], checkpoint):
+            changes["root"] = None, result["data"]["fingerprint"][:8]
         _save(result, folder.results / f"{_file_name(command, changes)}.json", settings["output"], learner, data)
     return 0
 
 
 _SPLITS: dict[str, Split] = {"validate": "val", "test": "test"}
-_ALL_BATCHES: Config = {"trainer.limit_test_batches": None, "trainer.limit_val_batches": None}
 
 
 def _stored_settings(trained: Config, checkpoint: Checkpoint, trust: Collection[str]) -> Config:
@@ -85,6 +94,29 @@ def _apply_steps(arguments: Config, trained: Config, options: Sequence[str]) -> 
     given = {option.split("=")[0].replace(".init_args", "") for option in options}
     if "--model.inner_steps" in given and "--model.eval_inner_steps" not in given and "eval_inner_steps" in trained:
         arguments |= {"eval_inner_steps": arguments["inner_steps"], "inner_steps": trained["inner_steps"]}
+
+
+def _check_model_changes(learner: MetaLearner, trained: Config, asked: Config) -> None:
+    """Refuse an option that would be recorded in the result and yet could not have its effect."""
+    if not (changed := differences(trained, asked)):
+        return
+    if "normalisation" in changed and learner.normalisation == "running":
+        require_running_statistics(learner.network)
+    before, after = (untrained(recipe, None).state_dict() for recipe in (trained, asked))
+    if not all(map(torch.equal, before.values(), after.values())):
+        raise InputError(
+            f"Among {', '.join(changed)} is a setting that only gives a learned weight its first value, so it "
+            "cannot change after training. Set it in `fewshot fit`."
+        )
+
+
+def _is_other_source(data: EpisodicDataModule, trained: Config, asked: Config, checkpoint: Checkpoint) -> bool:
+    """Whether a new --data.root holds other data, rather than the run's own in another place."""
+    if flatten(trained).get("root") == flatten(asked).get("root"):
+        return False
+    with suppress(InputError):
+        return data.tasks("train").fingerprint != checkpoint["fewshot"]["run"]["fingerprint"]
+    return True
 
 
 def _result(learner: MetaLearner, data: EpisodicDataModule, split: Split, settings: Config, trained: Config) -> Result:
@@ -116,7 +148,7 @@ def _training(folder: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
     with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
         checkpoint = read_checkpoint(folder.last)
     run = checkpoint["fewshot"]["run"]
-    facts = {key: run[key] for key in ("finished", "seconds", "hardware", "pretraining", "validations")}
+    facts = {key: run[key] for key in ("finished", "fingerprint", "seconds", "hardware", "pretraining", "validations")}
     return {"steps": checkpoint["global_step"], "plan": checkpoint["fewshot"]["plan"], **facts}
 
 
@@ -133,7 +165,7 @@ def _save(result: Result, path: Path, output: str | None, learner: MetaLearner, 
         write_result(Path(output), result)
         print(f"Wrote {output}")
     try:
-        # The same options over other files, such as another --data.root, are another protocol too.
+        # The same options over files that have been edited are another protocol too.
         with suppress(FileNotFoundError, InputError):
             if read_result(path)["data"] != result["data"]:
                 path = path.with_stem(f"{path.stem}-{result['data']['fingerprint'][:8]}")

@@ -10,20 +10,23 @@ from typing import Any
 from lightning import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from datamodules import EpisodicDataModule, InputError
+from datamodules.errors import require_at_least
 from fewshot import presets
 from fewshot.cli.parsing import Command, Parser
 from fewshot.cli.sizing import fill_sizes
 from fewshot.dashboard import Dashboard
 from fewshot.learner import MetaLearner
-from fewshot.recipes import build
+from fewshot.recipes import build, describe
 from fewshot.runs import provenance
-from fewshot.runs.checkpoints import AtomicCheckpointIO, find_checkpoint, read_checkpoint
-from fewshot.runs.folder import Config, RunFolder
+from fewshot.runs.checkpoints import AtomicCheckpointIO, Checkpoint, find_checkpoint, read_checkpoint
+from fewshot.runs.folder import Config, RunFolder, differences
 from fewshot.runs.keeper import RunKeeper
 from fewshot.runs.signals import UNFINISHED, Interrupted
+
+_ARCHITECTURE = {"strided", "activation", "filters", "hidden", "name"}
 
 
 class FitCommand(Command):
@@ -68,17 +71,22 @@ def main(command: str, options: Sequence[str]) -> int:
         folder.check_same_run(settings)
         if folder.last.exists() and not stored:
             raise InputError(f"Another job has just written to {folder.path}. Run the command again.")
-        return _train(trainer, learner, data, folder)
+        return _train(trainer, learner, data, keeper)
 
 
 def _resolve(settings: Config) -> EpisodicDataModule:
     """Build the data, and settle in `settings` whatever depends on it or on the working folder."""
     if not (settings.get("data") and settings.get("model")):
         raise InputError("Name a --preset, or else both a --model and a --data class.")
-    if settings["trainer"]["max_steps"] < 1:
-        raise InputError("Set --trainer.max_steps to 1 or more: a stream of episodes has no end.")
-    if isinstance(settings["seed_everything"], bool):
-        raise InputError("Set --seed_everything to a number, so that the run can be repeated and resumed.")
+    trainer, seed = settings["trainer"], settings["seed_everything"]
+    if trainer["max_steps"] < 1 or trainer["limit_train_batches"] is not None or trainer["max_epochs"] == 0:
+        raise InputError("Set a run's length with --trainer.max_steps, 1 or more: a stream of episodes has no epochs.")
+    if isinstance(seed, bool) or not 0 <= seed < 2**32:
+        raise InputError("Set --seed_everything to a number from 0 to 2³² − 1, so that the run can be repeated.")
+    require_at_least(1, accumulate_grad_batches=trainer["accumulate_grad_batches"])
+    require_at_least(0, gradient_clip_val=trainer["gradient_clip_val"])
+    if trainer["val_check_interval"] == 0:
+        raise InputError("val_check_interval cannot be 0. To turn validation off, set --trainer.limit_val_batches 0.")
     arguments = settings["data"].get("init_args", {})
     if isinstance(arguments.get("root"), str):
         arguments["root"] = str(Path(arguments["root"]).expanduser().absolute())
@@ -97,7 +105,7 @@ def _start(learner: MetaLearner, data: EpisodicDataModule, settings: Config) -> 
     }
     if settings["init_from"]:
         source = read_checkpoint(find_checkpoint(settings["init_from"]))
-        _copy_backbone(source["state_dict"], learner, settings["init_from"])
+        _copy_backbone(source, learner, settings["init_from"])
         run = source["fewshot"].get("run", {})
         for digest, names in run.get("trained_on", {}).items():
             trained_on[digest] = sorted({*names, *trained_on.get(digest, ())})
@@ -110,16 +118,18 @@ def _start(learner: MetaLearner, data: EpisodicDataModule, settings: Config) -> 
     return record
 
 
-def _copy_backbone(state: dict[str, Any], learner: MetaLearner, source: str) -> None:
+def _copy_backbone(checkpoint: Checkpoint, learner: MetaLearner, source: str) -> None:
     """Copy all of the network but its `head`, which belongs to the other run's tasks."""
+    theirs = checkpoint["fewshot"]["model"]["init_args"].get("network")
+    changed = differences({"network": theirs}, {"network": describe(learner)["init_args"].get("network")})
+    # Shapes alone would not tell a pooled network from a strided one.
+    faults = [f"{key} is {old} there" for key, (old, _) in changed.items() if key.split(".")[-1] in _ARCHITECTURE]
     own = {name: x for name, x in learner.network.state_dict().items() if not name.startswith("head.")}
-    for name, tensor in own.items():
-        if (theirs := state.get(f"network.{name}")) is None or theirs.shape != tensor.shape:
-            raise InputError(
-                f"The network in {source} differs from this one at {name}. Give --model.network the same "
-                "class and sizes as that run's config.yaml."
-            )
-        tensor.copy_(theirs)
+    stored = {name: checkpoint["state_dict"].get(f"network.{name}") for name in own}
+    faults += [f"{name} has another shape" for name, x in stored.items() if x is None or x.shape != own[name].shape]
+    if faults:
+        raise InputError(f"The network in {source} differs from this one: {faults[0]}. Set --model.network to match.")
+    learner.network.load_state_dict(stored, strict=False)
 
 
 def _trainer(cli: Command, folder: RunFolder, keeper: RunKeeper, step: int) -> Trainer:
@@ -150,9 +160,14 @@ def _check(trainer: Trainer, learner: MetaLearner, data: EpisodicDataModule, rec
         provenance.refuse_seen_classes(record["trained_on"], data, "val")
 
 
-def _train(trainer: Trainer, learner: MetaLearner, data: EpisodicDataModule, folder: RunFolder) -> int:
+def _train(trainer: Trainer, learner: MetaLearner, data: EpisodicDataModule, keeper: RunKeeper) -> int:
+    folder = keeper.folder
     try:
         trainer.fit(learner, data, ckpt_path=folder.last if folder.last.exists() else None)
+        if not keeper.record["finished"]:
+            raise Interrupted(f"Stopped and saved at step {trainer.global_step}. The same command resumes the run.")
+    except MisconfigurationException as error:
+        raise InputError(f"The Trainer's settings are wrong: {error}") from error
     except (Interrupted, SIGTERMException) as stop:
         if trainer.is_global_zero:
             print(str(stop) or "Stopped before the first step.", file=sys.stderr)

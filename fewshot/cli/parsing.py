@@ -105,7 +105,7 @@ def _condensed(message: str) -> str:
     causes = [line for line in lines if line and not re.search(noise, line)]
     causes = [re.sub(r"<class '([\w.]+)'>", r"\1", line).rstrip(".") for line in causes if "NoneType" not in line]
     option = ".".join(re.findall(r'Parser key "([^"]+)"', message))
-    return (f"--{option}: " if option else "") + ". ".join(list(dict.fromkeys(causes))[:3] or [message]) + "."
+    return (f"--{option}: " if option else "") + ". ".join(list(dict.fromkeys(causes))[:3] or [message])[:400] + "."
 
 
 def _listed(value: Any) -> list[Any]:

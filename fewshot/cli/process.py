@@ -4,7 +4,6 @@ import ctypes
 import logging
 import os
 import platform
-import sys
 import warnings
 
 from datamodules.cache import cache_folder
@@ -25,7 +24,12 @@ def quieten_lightning() -> None:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-    for message in (".*LeafSpec", "You're resuming from a checkpoint", "The number of training batches"):
+    for message in (
+        ".*LeafSpec",
+        "You're resuming from a checkpoint",
+        "The number of training batches",
+        "The `srun` command",
+    ):
         warnings.filterwarnings("ignore", message)
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning|jsonargparse")
 
@@ -37,5 +41,3 @@ def configure_process() -> None:
     # Inductor's own default, which importing torch may have filled in, is a temporary folder.
     if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
-    # A `class_path` may name a file in the working folder, as under `python -m`. Installed modules win.
-    sys.path.append(os.getcwd())

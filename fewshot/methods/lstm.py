@@ -75,6 +75,8 @@ class LSTMMetaLearner(InnerLoopLearner):
 
     def traces(self, support_x: Tensor, support_y: Tensor) -> dict[str, Tensor]:
         """Each gate's 10th, 50th and 90th percentile over the coordinates, at each step."""
+        if not self.steps:
+            return {}
         gates = torch.stack([gates for _, gates in self._unroll(support_x, support_y)]).sort(dim=2).values
         picks = [int(fraction * (gates.shape[2] - 1)) for fraction in (0.1, 0.5, 0.9)]
         return {

@@ -67,12 +67,18 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def restore(checkpoint: Checkpoint, recipe: Recipe, trust: Collection[str] | None) -> MetaLearner:
-    """Build `recipe` and give it the checkpoint's weights, in evaluation mode."""
+def untrained(recipe: Recipe, trust: Collection[str] | None) -> MetaLearner:
+    """Build a learner whose weights are yet to be loaded: nothing downloads, and the global generator stays put."""
     with torch.random.fork_rng(devices=[]), weights_to_follow():
         learner = build(recipe, trust)
     if not isinstance(learner, MetaLearner):
         raise InputError(f"The checkpoint describes a {type(learner).__name__}, which is not a learner.")
+    return learner
+
+
+def restore(checkpoint: Checkpoint, recipe: Recipe, trust: Collection[str] | None) -> MetaLearner:
+    """Build `recipe` and give it the checkpoint's weights, in evaluation mode."""
+    learner = untrained(recipe, trust)
     learner.on_load_checkpoint(checkpoint)
     try:
         learner.load_state_dict(checkpoint["state_dict"])

@@ -17,7 +17,7 @@ Config = dict[str, Any]
 MAY_CHANGE = {
     *("run_dir", "preset", "trust", "checkpoint_seconds", "data.root", "data.download", "data.num_workers"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
-    *("trainer.enable_progress_bar", "trainer.enable_model_summary"),
+    *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.max_time"),
 }
 
 
@@ -69,15 +69,16 @@ class RunFolder:
 
     def check_same_run(self, config: Config) -> None:
         """Refuse unless the folder is unused, or holds this run with no more steps than are asked for."""
+        saved = any(self.path.glob("checkpoints/[!.]*"))
         if not self.config_file.exists():
-            if any(self.path.glob("checkpoints/*")):
+            if saved:
                 raise InputError(f"{self.path} holds checkpoints but no config.yaml. Use another --run_dir.")
             return
         changed = differences(self.read_config(), config)
         before, now = changed.get("trainer.max_steps", (0, 0))
         if now > before:
             del changed["trainer.max_steps"]
-        if changed:
+        if changed and saved:  # A start that failed before its first checkpoint has nothing to lose.
             lines = "".join(f"\n  {key}: {old} there, {new} here" for key, (old, new) in changed.items())
             raise InputError(
                 f"{self.path} holds a run with other settings:{lines}\n"

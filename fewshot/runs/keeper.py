@@ -77,7 +77,9 @@ class RunKeeper(Checkpoint):
             self._save(trainer, self.folder.best)
 
     def on_train_end(self, trainer: Trainer, learner: LightningModule) -> None:
-        self.record["finished"] = True
+        # Early stopping ends a run for good. A time limit ends only this job.
+        stopped_early = any(stopper.stopping_reason.value for stopper in trainer.early_stopping_callbacks)
+        self.record["finished"] = trainer.global_step >= trainer.max_steps or stopped_early
         self._save(trainer, self.folder.last)
 
     def _save(self, trainer: Trainer, path: Any) -> None:
@@ -90,6 +92,7 @@ class RunKeeper(Checkpoint):
     def on_save_checkpoint(self, trainer: Trainer, learner: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.record |= {"seconds": time.monotonic() - self._started, "max_steps": trainer.max_steps}
         checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | {"run": self.record}
+        checkpoint["callbacks"].pop("Timer", None)  # `max_time` is for each job.
         _mark_between_steps(checkpoint, trainer.global_step * trainer.accumulate_grad_batches)
 
 

@@ -1,6 +1,8 @@
 """What a run was trained on and with, and the check that evaluation shares no class with it."""
 
+import os
 import platform
+import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 from lightning import Trainer
 
 from datamodules import EpisodicDataModule, InputError, Split
+from datamodules.tasks import digest_of
 
 
 def versions() -> dict[str, str]:
@@ -28,16 +31,27 @@ def hardware(trainer: Trainer) -> str:
 
 
 def classes_of(data: EpisodicDataModule, split: Split) -> dict[str, list[str]]:
-    """The split's class names, under a digest of the source that they come from."""
+    """The split's class names, under digests of their source: its contents, and its place, which outlasts an edit."""
     tasks: Any = data.tasks(split)
-    return {tasks.digest: list(tasks.classes)} if hasattr(tasks, "classes") else {}
+    if not hasattr(tasks, "classes"):
+        return {}
+    root = getattr(data, "root", None)
+    place = [digest_of(os.fsencode(Path(root).resolve()))] if root else []
+    return {source: list(tasks.classes) for source in (tasks.digest, *place)}
 
 
 def refuse_seen_classes(trained_on: dict[str, list[str]], data: EpisodicDataModule, split: Split) -> None:
-    """Another split of the same source can put training classes among the evaluation ones."""
-    for source, names in classes_of(data, split).items():
-        if seen := sorted(set(names) & set(trained_on.get(source, ()))):
-            raise InputError(
-                f"The weights were trained on {len(seen)} of these {len(names)} {split} classes, such as "
-                f"{seen[0]!r}, so a score would leak. Keep the class split that they were trained with."
-            )
+    """Another split of a source, or an edit to it, can put training classes among the evaluation ones."""
+    sources = classes_of(data, split)
+    names = set().union(*sources.values())
+    if seen := names.intersection(name for source in sources for name in trained_on.get(source, ())):
+        raise InputError(
+            f"The weights were trained on {len(seen)} of these {len(names)} {split} classes, such as "
+            f"{min(seen)!r}, so a score would leak. Keep the classes and the split that they were trained with."
+        )
+    if alike := names.intersection(name for known in trained_on.values() for name in known):
+        warnings.warn(
+            f"{len(alike)} of these {split} classes, such as {min(alike)!r}, are named like training classes of "
+            "another source. If they are the same classes, the score leaks.",
+            stacklevel=2,
+        )

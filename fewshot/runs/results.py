@@ -1,5 +1,6 @@
 """Result files."""
 
+import hashlib
 import json
 import math
 from pathlib import Path
@@ -36,7 +37,14 @@ def read_result(path: Path) -> Result:
         raise InputError(f"{path} is damaged or not a result file. Run `fewshot test` again.") from error
     if version > RESULT_FORMAT:
         raise InputError(f"{path} has format {version}, which needs a newer fewshot. Upgrade the package.")
+    if missing := {"episodes", "loss", "per_episode", "data", "model", "checkpoint", "training"} - result.keys():
+        raise InputError(f"{path} is damaged: it lacks {min(missing)!r}. Run `fewshot test` again.")
     return result
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def headline(result: Result) -> str:
@@ -47,11 +55,13 @@ def headline(result: Result) -> str:
 
     loss, ways = result["loss"], f"{result['ways']}-way " if result["ways"] else ""
     scores = f"loss {shown(loss['mean'])} ± {shown(loss['ci95'], digits='.2g')} (median {shown(loss['median'])})"
+    adapting = f", {steps} adaptation step(s)" if (steps := result["curve"]["steps"][-1]) else ""
     if accuracy := result.get("accuracy"):
         scores = f"accuracy {shown(accuracy['mean'], 100, '.2f')}% ± {shown(accuracy['ci95'], 100, '.2f')}, {scores}"
     return (
         f"{result['method']}, {ways}{result['shots']}-shot, {result['queries']} queries, "
-        f"{'TRANSDUCTIVE' if result['transductive'] else 'inductive'}, step {result['checkpoint']['step']}\n"
+        f"{'TRANSDUCTIVE' if result['transductive'] else 'inductive'}{adapting}, "
+        f"weights of step {result['checkpoint']['step']}\n"
         f"{scores}\n95% intervals over {result['episodes']} {result['split']} episodes"
         + (f", of which {result['diverged']} diverged" if result["diverged"] else "")
     )

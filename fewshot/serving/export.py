@@ -18,7 +18,7 @@ METADATA_KEY = "fewshot.json"
 
 
 class _Predictor(nn.Module):
-    """Float32 in and out. A table's scaling is built in, so that it takes and gives the table's own units."""
+    """A table's scaling is built in, so that it takes and gives the table's own units."""
 
     def __init__(self, adapted: Adapted, preprocessing: dict[str, Any]) -> None:
         super().__init__()
@@ -27,9 +27,9 @@ class _Predictor(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.preprocessing["kind"] != "table":
             return self.adapted.predict(inputs).float()
-        mean, deviation = (torch.tensor(self.preprocessing[key]) for key in ("mean", "deviation"))
+        mean, deviation = (torch.tensor(self.preprocessing[key], dtype=inputs.dtype) for key in ("mean", "deviation"))
         width = len(self.preprocessing["features"])
-        outputs = self.adapted.predict((inputs - mean[:width]) / deviation[:width]).float()
+        outputs = self.adapted.predict((inputs - mean[:width]) / deviation[:width]).to(inputs.dtype)
         return outputs * deviation[width:] + mean[width:] if self.preprocessing["target"] else outputs
 
 
@@ -48,12 +48,16 @@ def check_exportable(learner: Any, path: Path) -> None:
 def export(adapted: Adapted, example: Tensor, classes: list[str], preprocessing: dict[str, Any], path: Path) -> None:
     """Write `.pt2` or ONNX for any batch size, with the class names and the preprocessing as metadata."""
     record = {"classes": classes, "output": "logits" if classes else "values", "preprocessing": preprocessing}
-    metadata = json.dumps(record | {"input_shape": list(example.shape[1:])})
+    metadata = json.dumps(
+        record | {"input_shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}
+    )
     predictor = _Predictor(adapted, preprocessing).eval()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         predictor(example)  # The support's statistics are computed on first use, and must become constants.
         shapes = {"inputs": {0: torch.export.Dim("batch")}}
         program = torch.export.export(predictor, (example,), dynamic_shapes=shapes)
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # It holds this machine's paths.
         buffer = io.BytesIO()
         if path.suffix.lower() == ".pt2":
             torch.export.save(program, buffer, extra_files={METADATA_KEY: metadata})

@@ -34,7 +34,11 @@ class TableTask:
             raise InputError(f"{support} needs examples of two or more classes in {format.group!r}.")
         if (max(map(len, self._groups.values())) if format.target else len(self._values)) > MOST_SUPPORT_ROWS:
             raise InputError(f"{support} is over the limit of {MOST_SUPPORT_ROWS:,} support rows for one task.")
-        self.example = torch.zeros(2, len(format.features))
+        # A feature such as a timestamp would lose its differences in float32, before it could be centred.
+        offset = any(
+            abs(mean) > 1000 * deviation for mean, deviation in zip(format.mean, format.deviation, strict=True)
+        )
+        self.example = torch.zeros(2, len(format.features), dtype=torch.float64 if offset else torch.float32)
         self.unreadable: list[str] = []
 
     def _groups_of(self, table: TableFile) -> dict[str, Ids]:
@@ -71,7 +75,12 @@ class TableTask:
             confidences, labels = self._outputs(self.adapted, x).softmax(1).max(1)
             return zip(rows, [self.classes[i] for i in labels.tolist()], confidences.tolist(), strict=True)
         values = torch.empty(len(x), dtype=torch.float64)
-        for task, members in self._groups_of(table).items():
+        tasks = self._groups_of(table)
+        if len(tasks) > 1 and "" in self._groups:
+            raise InputError(
+                f"{query} names {len(tasks)} tasks, so the support table needs a {self.format.group!r} column."
+            )
+        for task, members in tasks.items():
             if task and "" not in self._groups and task not in self._groups:
                 raise InputError(f"{query} asks about the task {task!r}, which has no row in the support table.")
             adapted = self._regression(self._values[self._groups[task]]) if task in self._groups else self.adapted
@@ -79,5 +88,7 @@ class TableTask:
         return zip(rows, (values * self.format.deviation[-1] + self.format.mean[-1]).tolist(), strict=True)
 
     def _outputs(self, adapted: Adapted, x: Tensor) -> Tensor:
-        parts = x.split(len(x) if self.learner.transductive else _ROWS_PER_BATCH)
+        # Attention holds a value for each query, support row and class.
+        rows = max(1, 2**26 // (min(len(self._values), MOST_SUPPORT_ROWS) * max(1, len(self.classes))))
+        parts = x.split(len(x) if self.learner.transductive else min(rows, _ROWS_PER_BATCH))
         return torch.cat([adapted(part) for part in parts]).cpu()

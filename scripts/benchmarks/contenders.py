@@ -7,6 +7,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -124,8 +125,15 @@ def run_peer(pipe: Connection, peer: str, tuned: bool, saved: str, device: str) 
     if tuned:
         keep_freed_memory()
     learner, batches = torch.load(saved, map_location=device, weights_only=False)
-    network = stock_network(learner.network)
-    step, optimizer = PEERS[peer](network, learner), learner.outer_loop.build(list(network.parameters()))
+    trials = []
+    # A first-order peer gets whichever memory layout is faster for it. Second order is slower channels-last.
+    for layout in (torch.contiguous_format, torch.channels_last)[: 1 if learner.second_order else 2]:
+        network = stock_network(learner.network).to(memory_format=layout)
+        step = PEERS[peer](network, learner)
+        seconds = 0.0 if learner.second_order else min(timeit.repeat(partial(step, batches[0]), number=1, repeat=2))
+        trials.append((seconds, network, step))
+    _, network, step = min(trials, key=lambda trial: trial[0])
+    optimizer = learner.outer_loop.build(list(network.parameters()))
     while True:
         for episodes in batches:
             optimizer.zero_grad()

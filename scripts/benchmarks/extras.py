@@ -8,7 +8,6 @@ import tempfile
 import time
 import timeit
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,13 +84,19 @@ def _stock_omniglot(root: str, folder: Path) -> Any:
 def testing(options: Any) -> Rows:
     """10,000 Mini-ImageNet episodes. Embedding anew is linear in episodes, so 100 are timed and scaled."""
     keep_freed_memory()
-    learner, seconds = fewshot.ProtoNet(fewshot.Conv4((3, 84, 84))), {}
-    for who, count in (("each image once", 10_000), ("every episode anew", 100)):
+    learner = fewshot.ProtoNet(fewshot.Conv4((3, 84, 84)))
+
+    def timed(count: int) -> float:
         data = datamodules.MiniImageNet(options.root, test_episodes=count)
         data.setup("test")
         trainer = lightning.Trainer(logger=False, enable_progress_bar=False, devices=1)
-        seconds[who] = timeit.timeit(partial(trainer.test, learner, data, verbose=False), number=1) * 10_000 / count
-        learner.shared_embedding = lambda: None  # type: ignore[method-assign]
+        return timeit.timeit(lambda: trainer.test(learner, data, verbose=False), number=1)
+
+    seconds = {"each image once": timed(10_000)}
+    learner.shared_embedding = lambda: None  # type: ignore[method-assign]
+    learner.check = lambda *_: None  # type: ignore[method-assign]
+    few, more = timed(8), timed(108)
+    seconds["every episode anew"] = few + (more - few) / 100 * 9992
     return [
         {"embedding": who, "seconds": round(s, 1), "ratio": round(s / min(seconds.values()), 1)}
         for who, s in seconds.items()

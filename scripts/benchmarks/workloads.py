@@ -20,7 +20,7 @@ WORKLOADS = {
     ),
     "omniglot-maml": Workload(
         f"{_MAML} {_RANDOM_HEAD} --data.tasks_per_step 32 --data.train_shots 1 --data.train_queries 1 "
-        "--data.augment false --model.inner_steps 1 --trainer.max_steps 60000",
+        "--data.augment false --model.inner_steps 1",
         ("learn2learn", "vmap"),
         4,
     ),
@@ -41,8 +41,7 @@ WORKLOADS = {
         1,
     ),
     "omniglot-reptile": Workload(
-        "--data.tasks_per_step 5 --data.train_shots 10 --model.inner_steps 5 --model.inner_batch 10 "
-        "--trainer.max_steps 100000",
+        "--data.tasks_per_step 5 --data.train_shots 10 --model.inner_steps 5 --model.inner_batch 10",
         ("plain loop",),
         10,
     ),
@@ -50,6 +49,6 @@ WORKLOADS = {
 
 
 def fit_options(name: str, root: str | None) -> list[str]:
-    """The preset of that name, at its own or the paper's full length, with the workload's sizes and no validation."""
+    """The preset of that name, at its full length, with the workload's sizes and no validation."""
     data = [] if name.startswith("sinusoid") or root is None else ["--data.root", root]
     return ["--preset", name, *data, *WORKLOADS[name].options.split(), "--trainer.limit_val_batches", "0"]

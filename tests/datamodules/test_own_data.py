@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from datamodules import ImageFolder, InputError, Table, table_files
 from datamodules.episode import SPLITS
@@ -45,6 +45,21 @@ def test_a_photograph_gives_the_clean_files_pixels(name, tmp_path):
     SAVED[name](tmp_path / name)
     clean = np.asarray(GREY.resize((20, 20), Image.Resampling.LANCZOS))
     assert (ImageFormat(20).read(tmp_path / name) == clean).all()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_exif_orientation_is_undone_as_pillow_does_it(orientation, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    GREY.save(tmp_path / "a.png", exif=exif)
+    expected = ImageFormat(20).convert(ImageOps.exif_transpose(Image.open(tmp_path / "a.png")))
+    assert (ImageFormat(20).read(tmp_path / "a.png") == expected).all()
+
+
+def test_an_image_whose_range_is_unknown_is_refused_rather_than_blanked(tmp_path):
+    GREY.convert("F").save(tmp_path / "a.tif")
+    with pytest.raises(InputError, match="do not fit 0 to 1"):
+        ImageFormat(20).read(tmp_path / "a.tif")
 
 
 def test_an_enormous_image_is_refused_from_its_header(tmp_path):
@@ -92,6 +107,7 @@ VARIANTS = {
     "spreadsheet": "\ufeffLabel;X;Y\r\n007;1,5;-2\r\nNA;1.200,25;0,125\r\n;;\r\n",
     "titled": "Survey, 2024\n\nlabel\tx\ty\n\n007\t1.5\t\u22122\n NA \t 1 200.25\t1.25E-1\n",
     "quoted": '"y","label","x",\n"-2","007","1.5",\n".125","NA","1,200.25",\n',
+    "wrapped": 'label,"x\n","\ny"\n007,1.5,-2,,\nNA,1200.25,0.125,,\n',
     "indexed": ",label,x,y\n0,007,1.5,-2\n,label,x,y\n1,NA,1200.25,0.125\n",
 }
 
@@ -119,6 +135,8 @@ def test_a_table_reads_as_the_clean_one(name, tmp_path):
         ("kind,x\na,1\n", "no column called 'label'.*kind"),
         ("label,x,X\na,1,2\n", "2 columns called 'x'"),
         ("label,x\ncaf\xe9,1\n", "not utf-8 text"),
+        ("label,x\na,1\nb,2\nTotal,3\n", "row 4 looks like a row of totals"),
+        ("label\tx\na\t1.200\nb\t950\n", "decimal mark"),
         ("label,x\n", "no rows"),
     ],
 )
@@ -128,6 +146,14 @@ def test_a_faulty_or_ambiguous_table_names_the_cause(text, message, tmp_path):
         table = read_table(tmp_path / "t.csv", ["label"])
         table.texts("label")
         table.numbers(["x"])
+
+
+def test_a_missing_value_in_a_table_of_one_column_is_not_taken_for_an_empty_row(tmp_path):
+    pd.DataFrame({"x": [1, None, 3]}).to_parquet(tmp_path / "t.parquet")
+    (tmp_path / "t.csv").write_text("x\n1\n\n3\n\n")
+    for name in ("t.csv", "t.parquet"):
+        with pytest.raises(InputError, match=r"column 'x' is empty \(1 such"):
+            read_table(tmp_path / name, ["x"]).numbers(["x"])
 
 
 def test_an_oversized_table_is_refused_unread(tmp_path):

@@ -158,6 +158,39 @@ def test_any_module_with_frozen_and_unused_weights_gets_the_exact_gradient(name)
     assert_close(sums(learner, float64_batch(data), learner.plan), sums(learner, float64_batch(data), Plan(1)))
 
 
+def test_a_module_with_two_names_and_tied_weights_adapts_and_is_put_back():
+    network = nn.Sequential(nn.Linear(1, 3), nn.Tanh(), nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 1)).double()
+    network[3].weight, network[1].alias = network[2].weight, network[0]
+    before = list(network.parameters())
+    assert_matches_finite_differences(fewshot.MAML(network), double(datamodules.Sinusoid().episode("val", 0)))
+    assert list(map(id, network.parameters())) == list(map(id, before))
+
+
+def test_a_subclasss_own_adapt_is_what_gets_scored():
+    class Zero(fewshot.MAML):
+        def adapt(self, support_x, support_y):
+            return torch.zeros_like
+
+    learner, data = Zero(fewshot.MLP(1, 1)), datamodules.Sinusoid(test_episodes=1)
+    [scores] = trainer().test(learner, data, verbose=False)
+    assert scores["test/loss"] == pytest.approx(data.episode("test", 0).query_y.square().mean().item())
+    with pytest.raises(TypeError, match="adapt_embedded"):
+        type("Own", (fewshot.ProtoNet,), {"adapt": Zero.adapt})
+
+
+def test_a_learner_trains_in_training_mode_and_ends_ready_to_use():
+    learner, steps = fewshot.MAML(fewshot.MLP(1, 1), eval_inner_steps=4).eval(), []
+    learner.on_before_backward = lambda loss: steps.append(learner.steps)
+    trainer(1).fit(learner, datamodules.Sinusoid())
+    assert (steps, learner.steps) == ([1], 4)
+
+
+def test_weight_decay_spares_biases_and_learned_rates():
+    learner = fewshot.MetaSGD(fewshot.MLP(1, 1, hidden=[]), weight_decay=0.1)
+    [decayed] = learner.configure_optimizers().param_groups[0]["params"]
+    assert decayed is learner.network.head.weight
+
+
 def test_dropout_follows_the_episode_also_through_recomputed_steps(monkeypatch):
     learner = fewshot.MAML(Wrapped(nn.Dropout()), inner_steps=2).double()
     whole = sums(learner, float64_batch(Patterns(tasks_per_step=2)), Plan(1))[0]

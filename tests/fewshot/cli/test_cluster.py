@@ -79,6 +79,19 @@ def test_an_interrupted_run_ends_on_identical_weights(options, cli, omniglot, mo
     assert [entry["step"] for entry in stored("cut")["fewshot"]["run"]["validations"]] == [3, 6, 8]
 
 
+def test_a_traced_run_with_workers_saves_when_its_whole_group_is_signalled(cli):
+    fit = "fit --preset sinusoid-maml --trainer.max_steps 600 --trainer.limit_val_batches 0 --run_dir"
+    process = command(*f"{fit} cut --data.num_workers 1".split(), start_new_session=True)
+    while process.poll() is None and not Path("cut/checkpoints/last.ckpt").exists():
+        time.sleep(0.01)
+    os.killpg(process.pid, signal.SIGTERM)
+    output = process.communicate(timeout=100)[0]
+    assert process.returncode == UNFINISHED and stored("cut")["fewshot"]["plan"]["mode"] == "traced", output
+    cli(f"{fit} cut")
+    cli(f"{fit} whole")
+    assert_close(stored("cut")["state_dict"], stored("whole")["state_dict"], rtol=0, atol=0)
+
+
 def test_under_slurm_the_warning_requeues_the_array_task_and_a_cancel_does_not(cli, monkeypatch, tmp_path):
     (fake := tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> calls\n')
     fake.chmod(0o755)

@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,36 @@ def test_a_higher_max_steps_extends_a_run_on_the_same_validation_steps(run, cli)
     assert cli("fit --config run/config.yaml --run_dir run") == 0
 
 
+def test_a_time_limit_ends_the_job_but_not_the_run(cli):
+    fit, steps = f"{SINE} 1000000 --model.compile false --trainer.max_time 00:00:00:01", []
+    for _ in range(2):
+        assert cli(fit) == 75
+        steps.append(stored("run")["global_step"])
+    assert steps[1] > steps[0]
+
+
+def test_an_option_that_cannot_take_effect_after_training_is_refused(cli):
+    cli("fit --preset sinusoid-ridge --run_dir run --trainer.max_steps 1 --trainer.limit_val_batches 0")
+    with pytest.raises(InputError, match="first value"):
+        cli("test --run_dir run --model.regulariser 9")
+
+
+def test_an_edited_table_cannot_move_training_classes_into_the_test(cli, table):
+    shutil.copy(table, "t.csv")
+    cli("fit --preset table-ridge --run_dir run --data.root t.csv --data.label kind --trainer.max_steps 1")
+    Path("t.csv").write_text(table.read_text() + "k0,0,0\n")
+    with pytest.raises(InputError, match="would leak"):
+        cli("test --run_dir run --data.split_seed 1")
+
+
+def test_the_working_folder_is_not_searched_for_a_strangers_modules(run):
+    (run / "planted.py").touch()
+    probe = (
+        "import sys, importlib.util as u, fewshot.cli as c; c.run = lambda _: bool(u.find_spec('planted')); c.main()"
+    )
+    assert subprocess.run([sys.executable, "-P", "-c", probe, "test"], cwd=run).returncode == 0
+
+
 def test_two_jobs_cannot_write_to_one_folder(run, cli):
     with RunFolder(run).locked(), pytest.raises(InputError, match="Another job"):
         cli(f"{AGAIN} --trainer.max_steps 9")
@@ -168,6 +200,8 @@ def test_a_strangers_run_imports_nothing(run, cli, monkeypatch, planted):
             "--preset sinusoid-maml --data.tasks_per_step 1 --trainer.devices 2",
             "tasks_per_step to at least 2",
         ),
+        ("--preset sinusoid-maml --trainer.val_check_interval 0", "cannot be 0"),
+        ("--preset omniglot-maml --data.root {root} --model.normalisation running", "never been estimated"),
         ("--config missing.yaml", "missing.yaml"),
     ],
 )
@@ -191,6 +225,8 @@ def test_a_backbone_starts_another_method_and_a_leaking_split_is_refused(cli, om
     torch.testing.assert_close(first, second)
     with pytest.raises(InputError, match="differs from this one"):
         cli(f"fit --preset omniglot-ridge --run_dir c {small} --model.network.filters 5 --init_from a")
+    with pytest.raises(InputError, match="strided is False there"):
+        cli(f"fit --preset omniglot-maml --run_dir c {small} --init_from a")
     with pytest.raises(InputError, match=r"trained on .*Angelic"):
         cli("test --run_dir a --data.split lake")
     with pytest.raises(InputError, match=r"5 outputs.*3-way"):
