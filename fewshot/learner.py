@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from datamodules import Batch, Episode, EpisodicDataModule, InputError
 from datamodules.errors import require_at_least, require_one_of
 from fewshot.batching import MetaGradient, add_values, as_tensors, with_gradient
+from fewshot.checks import check_pairing
 from fewshot.evaluation import Evaluator
 from fewshot.forward import Conditioned
-from fewshot.gradients import seeded
-from fewshot.normalisation import NORMALISATIONS, Normalisation, norm_layers, require_running_statistics
+from fewshot.normalisation import NORMALISATIONS, Normalisation, norm_layers
 from fewshot.optimisation import OptimizerName, OuterLoop, Schedule
 from fewshot.plan import Plan, choose_plan
 from fewshot.recipes import Recorded, describe
@@ -165,29 +165,7 @@ class MetaLearner(Recorded, LightningModule):
 
     def check(self, data: EpisodicDataModule, stage: str) -> None:
         """Raise `InputError` if this learner cannot run that Trainer stage on that data."""
-        name = type(self).__name__
-        if data.eval_size.ways is None and not self.regresses:
-            raise InputError(f"{name} only classifies, and this data is regression. Try MAML or Ridge.")
-        if stage == "fit" and self.supervised != bool(data.supervised_batch):
-            needs = "mini-batches: set" if self.supervised else "episodes: unset"
-            raise InputError(f"{name} trains on {needs} --data.supervised_batch.")
-        if self.normalisation == "running" and not self.shared_embedding():
-            require_running_statistics(self.network)
-        for split in data.splits(stage):
-            episode = data.episode(split, 0).to(*self.placement)
-            try:
-                with torch.no_grad(), seeded(0, self.placement[0]):
-                    if split == "train":
-                        # The mean over no queries is NaN, unless the method does without them.
-                        if self.meta_loss(episode).loss.isnan() and not len(episode.query_x):
-                            raise InputError(f"{name} learns from queries: raise --data.train_queries.")
-                    else:
-                        self.loss(self.adapt(*episode[:2])(episode.query_x), episode.query_y)
-            except (RuntimeError, IndexError) as error:
-                raise InputError(
-                    f"{name} cannot run on the {split} split's inputs, of shape {tuple(episode.support_x.shape[1:])}"
-                    f" with {data.size(split).ways or 'no'} classes. Match the network to the data. ({error})"
-                ) from error
+        check_pairing(self, data, stage)
 
     # Training.
 

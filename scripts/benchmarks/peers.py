@@ -45,8 +45,23 @@ def learn2learn(network: nn.Module, learner: Any) -> Step:
     return step
 
 
+class PlainBatchNorm(nn.Module):
+    """Stock batch norm's second derivative is wrong under `vmap`, so that peer needs it written out."""
+
+    def __init__(self, stock: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = stock.weight, stock.bias, stock.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = x - x.mean((0, 2, 3), keepdim=True)
+        scale = self.weight * (centred.square().mean((0, 2, 3)) + self.eps).rsqrt()
+        return centred * scale[:, None, None] + self.bias[:, None, None]
+
+
 def vmap(network: nn.Module, learner: Any) -> Step:
-    torch.func.replace_all_batch_norm_modules_(network)
+    for name, layer in list(network.named_children()):
+        if isinstance(layer, nn.BatchNorm2d):
+            network.add_module(name, PlainBatchNorm(layer))
 
     def loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
         return learner.loss(torch.func.functional_call(network, weights, x), y)
