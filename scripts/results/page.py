@@ -69,15 +69,18 @@ def _notes() -> str:
 
 def page() -> str:
     """The page as it stands, with each generated part made anew."""
-    parts = {data: _classification(data) for data in TITLES} | {"sinusoid": _regression(), "notes": _notes()}
-    pattern = r"(<!-- generated: ([\w-]+) -->\n).*?(<!-- end -->)"
+    tables = {title: _classification(data) for data, title in TITLES.items()} | {"Sinusoids": _regression()}
+    sections = [f"\n## {title}\n\n{table}" for title, table in tables.items() if table.count("\n") > 2]
+    parts = {"notes": _notes(), "tables": "".join(sections)}
+    pattern = r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)"
     return re.sub(pattern, lambda m: m[1] + parts[m[2]] + m[3], PAGE.read_text("utf-8"), flags=re.DOTALL)
 
 
 def accuracy_against_time() -> Figure:
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
     methods = list(dict.fromkeys(row.method for row in ROWS.values()))
-    for axes, (data, title) in zip(figure.subplots(1, 2), TITLES.items(), strict=True):
+    titles = {data: title for data, title in TITLES.items() if any(RESULTS.glob(f"{data}-*"))}
+    figure = Figure(figsize=(7 * len(titles), 4.2), layout="constrained")
+    for axes, (data, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
         for row in (row for row in ROWS.values() if row.data == data and row.method != "joint"):
             for result in _results(row)[:1]:
                 points = [(v["seconds"] / 60, 100 * v["accuracy"]) for v in result["training"]["validations"]]
