@@ -42,7 +42,7 @@ omniglot-maml:
   data: {tasks_per_step: 16}
 omniglot-fomaml:
   extends: [part/omniglot-gradient]
-  model: {inner_steps: 2, inner_lr: 0.2, eval_inner_steps: 4}
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-metasgd:
   extends: [part/omniglot-gradient]
   model: {eval_inner_steps: null}
