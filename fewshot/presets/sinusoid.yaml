@@ -12,7 +12,7 @@ sinusoid-reptile:
   data: {tasks_per_step: 10, train_shots: 50}
   model: {inner_steps: 5, inner_batch: 10, eval_inner_steps: 32, inner_lr: 0.01, lr: 1.0, schedule: linear}
 sinusoid-joint:
-  model: {inner_steps: 10, inner_lr: 0.003}
+  model: {inner_steps: 10, inner_lr: 0.02}
 sinusoid-metasgd:
   model: {inner_lr: 0.01, lr: 0.003}
 sinusoid-anil:
