@@ -76,6 +76,9 @@ def test_predict_labels_a_tree_names_what_it_cannot_read_and_equals_the_library(
 def test_predict_needs_no_run(cli, folders, monkeypatch):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))
+    # Random weights hardly tell images apart, so the classes need equal shots for the exact match to decide.
+    for extra in Path("support").glob("*/[12].png"):
+        extra.unlink()
     cli("predict --backbone test_resnet --support support --query support/-5/0.png --output out.csv")
     assert [row["label"] for row in rows("out.csv")] == ["-5"]
 
