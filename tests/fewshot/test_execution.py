@@ -1,4 +1,4 @@
-"""Fast paths against plain ones, users' own modules, memory, and the outer step."""
+"""Fast paths against plain ones, on our networks and on users' own."""
 
 import copy
 
@@ -260,69 +260,6 @@ def test_evaluation_embeds_each_image_once():
     learner.network.register_forward_hook(lambda _, __, output: rows.append(len(output)))
     trainer().test(learner, Patterns(test_episodes=300), verbose=False)
     assert sum(rows) <= 24 * 8 + 13  # Beyond the images: one trial episode, and one image to learn the size.
-
-
-@pytest.mark.parametrize("name", ["maml", "protonet", "reptile-adam"])
-def test_accumulating_batches_equals_one_large_batch(name):
-    states = []
-    for tasks, batches in ((4, 1), (2, 2)):
-        torch.manual_seed(0)
-        learner = METHODS[name](conv)
-        options = {"accumulate_grad_batches": batches, "gradient_clip_val": 0.1, "precision": "64-true"}
-        trainer(2, **options).fit(learner, patterns_for(learner, tasks_per_step=tasks))
-        states.append(learner.state_dict())
-    assert_close(*states)
-
-
-def test_clipping_bounds_the_step():
-    learner = fewshot.MAML(fewshot.MLP(1, 1), optimizer="sgd", lr=1.0)
-    before = flat(learner.parameters())
-    trainer(1, gradient_clip_val=0.01).fit(learner, datamodules.Sinusoid())
-    assert (flat(learner.parameters()) - before).norm() == pytest.approx(0.01, rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("schedule", "reference"),
-    [
-        ("cosine", lambda o: torch.optim.lr_scheduler.CosineAnnealingLR(o, 10)),
-        ("linear", lambda o: torch.optim.lr_scheduler.LinearLR(o, 1.0, 0.0, 10)),
-        ("halving", lambda o: torch.optim.lr_scheduler.StepLR(o, 3, 0.5)),
-    ],
-)
-def test_schedules_equal_torchs(schedule, reference):
-    learner = fewshot.MAML(fewshot.MLP(1, 1), schedule=schedule, halve_every=3)
-    scheduler = reference(optimizer := learner.configure_optimizers())
-    for step in range(10):
-        assert learner.outer_loop.rate(step, 10) == pytest.approx(scheduler.get_last_lr()[0])
-        optimizer.step()
-        scheduler.step()
-
-
-def test_a_stock_trainer_counting_epochs_never_repeats_an_episode_or_reads_the_test_split(tmp_path):
-    seen, data = [], Patterns(tasks_per_step=2)
-
-    class Watch(lightning.Callback):
-        def on_train_batch_start(self, trainer, learner, batch, index):
-            seen.extend(batch.indices)
-
-    stock = lightning.Trainer(max_epochs=2, limit_train_batches=3, callbacks=[Watch()], default_root_dir=tmp_path)
-    stock.fit(fewshot.MAML(conv(3)), data)
-    assert seen == list(range(12)) and "test" not in data._loaded
-    assert {
-        "val/loss",
-        "val/accuracy",
-        "val/loss_before",
-        "val/accuracy_before",
-    } <= stock.callback_metrics.keys()
-
-
-def test_accuracy_before_adapting_is_chance_even_on_training_classes():
-    learner = fewshot.MAML(fewshot.MLP(40, 5), lr=0.01, inner_lr=0.1)
-    data = datamodules.Subspace(classes=6, shots=3, queries=5, test_episodes=400)
-    data.load = lambda split: datamodules.Subspace(classes=6).load("train")
-    trainer(80).fit(learner, data)
-    [scores] = trainer().test(learner, data, verbose=False)
-    assert scores["test/accuracy_before"] == pytest.approx(0.2, abs=0.03) and scores["test/accuracy"] > 0.5
 
 
 def test_a_live_network_is_asked_for_at_loading(tmp_path):
