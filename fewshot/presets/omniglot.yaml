@@ -40,6 +40,7 @@ omniglot-incontext:
 omniglot-maml:
   extends: [part/omniglot-gradient]
   data: {tasks_per_step: 16}
+  trainer: {max_steps: 2500}
 omniglot-fomaml:
   extends: [part/omniglot-gradient]
   trainer: {max_steps: 600, val_check_interval: 300}
@@ -62,7 +63,7 @@ omniglot-lstm:
   extends: [part/omniglot-gradient]
   data: {tasks_per_step: 4}
   model: {network: {filters: 32}, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
-  trainer: {max_steps: 1200, val_check_interval: 400}
+  trainer: {max_steps: 3000}
 omniglot-reptile:
   data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, val_episodes: 100}
   model:
