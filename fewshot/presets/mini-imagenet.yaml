@@ -13,7 +13,9 @@ part/mini-imagenet-gradient:
 
 mini-imagenet-protonet:
   extends: [part/mini-imagenet-metric]
-  model: {temperature: 64.0}
+  data: {train_ways: 16, train_queries: 3}
+  model: {temperature: 64.0, lr: 0.003}
+  trainer: {max_steps: 4500, val_check_interval: 500}
 mini-imagenet-matching:
   extends: [part/mini-imagenet-metric]
 mini-imagenet-ridge:
@@ -26,8 +28,8 @@ mini-imagenet-incontext:
   data: {train_queries: 4, tasks_per_step: 4}
   model: {network: {filters: 32}, lr: 0.001, warmup: 0.05, heads: 2}
 mini-imagenet-simpleshot:
-  model: {weight_decay: 0.05, warmup: 0.1}
-  trainer: {max_steps: 7200, val_check_interval: 1200}
+  model: {lr: 0.003, weight_decay: 0.05, warmup: 0.1}
+  trainer: {max_steps: 9000, val_check_interval: 1500}
 mini-imagenet-maml:
   extends: [part/mini-imagenet-gradient]
 mini-imagenet-fomaml:
