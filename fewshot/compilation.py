@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from fewshot.simplify import simplify
+
 
 def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: bool) -> Callable[..., Any]:
     """Trace `function`, with the backward passes inside it, for these shapes, and perhaps compile the trace.
@@ -25,7 +27,7 @@ def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: boo
         return leaves
 
     graph = make_fx(flat)(*inputs)
-    graph.graph.eliminate_dead_code()
+    simplify(graph.graph)
     graph.recompile()
     plain = partial(torch.autocast, inputs[0].device.type, enabled=False)
     with torch.no_grad(), plain():

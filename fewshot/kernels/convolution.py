@@ -8,10 +8,9 @@ general route for the second derivative, one group at a time.
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fewshot.kernels.layout import channels_last, into_batch, into_channels
+from fewshot.kernels.layout import channels_last, into_channels, out_of_channels, tasks_first
 
 INPUT, WEIGHT, OUTPUT = range(3)
 
@@ -19,7 +18,7 @@ INPUT, WEIGHT, OUTPUT = range(3)
 class _Geometry(NamedTuple):
     stride: int
     size: tuple[int, int]
-    groups: int
+    groups: int = 1
 
 
 class _Side:
@@ -36,18 +35,18 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(first: Tensor, second: Tensor, side: _Side) -> Tensor:
         stride, size, groups = side.geometry
-        first, second = channels_last(first), channels_last(second)
+        first, second, dims = channels_last(first), channels_last(second), first.ndim - 2
+        # Maps may have a third side, along which the filters are flat.
+        settings = [stride, stride, 1][:dims], [1, 1, 0][:dims], [1] * dims, False, [0] * dims, groups
         if side.wanted == OUTPUT:
-            return F.conv2d(first, second, None, stride, 1, 1, groups)
+            return torch.convolution(first, second, None, *settings)
         # The kernel reads only the shape and layout of the side that it differentiates by.
         if side.wanted == INPUT:
-            x, weight = _blank(second, len(second), first.shape[1] * groups, *size), first
+            x, weight = _blank(second, len(second), first.shape[1] * groups, *size, *second.shape[4:]), first
         else:
-            x, weight = first, _blank(first, second.shape[1], first.shape[1] // groups, 3, 3)
+            x, weight = first, _blank(first, second.shape[1], first.shape[1] // groups, *[3, 3, 1][:dims])
         mask = [side.wanted == INPUT, side.wanted == WEIGHT, False]
-        return torch.ops.aten.convolution_backward(
-            second, x, weight, None, [stride] * 2, [1, 1], [1, 1], False, [0, 0], groups, mask
-        )[side.wanted]
+        return torch.ops.aten.convolution_backward(second, x, weight, None, *settings, mask)[side.wanted]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, _Side], output: Tensor) -> None:
@@ -67,18 +66,22 @@ class _Convolution(torch.autograd.Function):
     def vmap(info: Any, dims: tuple[int | None, ...], first: Tensor, second: Tensor, side: _Side) -> Any:
         tasks = info.batch_size
         given = dict(zip(side.given, zip((first, second), dims, strict=False), strict=True))
-        if WEIGHT in given and given[WEIGHT][1] is None:
-            # Every task has the same weights, as in the first inner step: one ordinary convolution.
-            folded = [x if i == WEIGHT else into_batch(x, dim, tasks) for i, (x, dim) in given.items()]
-            return _Convolution.apply(*folded, side).unflatten(0, (tasks, -1)), 0
-        folded = [(into_batch if i == WEIGHT else into_channels)(*given[i], tasks) for i in side.given]
+        if WEIGHT in given and given[WEIGHT][1] is None and given[WEIGHT][0].ndim == 4:
+            # The tasks share their filters, as in the first inner step, so they become the maps' third side.
+            # Kernels work along the last side, and this one is longer than a small map's rows.
+            deep = (x.movedim(dim, -1) if dim is not None else x[..., None] for x, dim in given.values())
+            return _Convolution.apply(*deep, side), 4
+        folded = [
+            tasks_first(x, dim, tasks).flatten(0, 1) if i == WEIGHT else into_channels(x, dim, tasks)
+            for i, (x, dim) in given.items()
+        ]
         grouped = _Side(side.wanted, side.geometry._replace(groups=side.geometry.groups * tasks))
-        dim = 0 if side.wanted == WEIGHT else 1
-        return _Convolution.apply(*folded, grouped).unflatten(dim, (tasks, -1)), dim
+        result = _Convolution.apply(*folded, grouped)
+        return result.unflatten(0, (tasks, -1)) if side.wanted == WEIGHT else out_of_channels(result, tasks), 0
 
 
-def _blank(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+def _blank(like: Tensor, count: int, channels: int, *size: int) -> Tensor:
+    return like.new_empty(count, *size, channels).movedim(-1, 1)
 
 
 def convolve(x: Tensor, weight: Tensor, stride: int) -> Tensor:
@@ -86,4 +89,4 @@ def convolve(x: Tensor, weight: Tensor, stride: int) -> Tensor:
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x, weight = x.to(dtype), weight.to(dtype)
-    return _Convolution.apply(x, weight, _Side(OUTPUT, _Geometry(stride, (x.shape[2], x.shape[3]), 1)))
+    return _Convolution.apply(x, weight, _Side(OUTPUT, _Geometry(stride, (x.shape[2], x.shape[3]))))

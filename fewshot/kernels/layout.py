@@ -1,23 +1,26 @@
-"""Folding `vmap`'s task dimension into the channels or the batch of an (N, C, H, W) tensor."""
+"""Memory layouts.
 
-import torch
+Under `vmap`, feature maps lie in memory as (N, H, W, tasks, C). The tasks can then join the channels,
+or become a third side of the maps, without a copy.
+"""
+
 from torch import Tensor
 
 
 def channels_last(x: Tensor) -> Tensor:
     """Unlike `contiguous`, this also marks a one-channel tensor as channels-last."""
-    return x.to(memory_format=torch.channels_last)
+    return x.movedim(1, -1).flatten().view(len(x), *x.shape[2:], x.shape[1]).movedim(-1, 1)
 
 
 def tasks_first(x: Tensor, dim: int | None, tasks: int) -> Tensor:
     return x.expand(tasks, *x.shape) if dim is None else x.movedim(dim, 0)
 
 
-def into_batch(x: Tensor, dim: int | None, tasks: int) -> Tensor:
-    """(T, N, C, H, W) → (T·N, C, H, W), channels-last."""
-    return tasks_first(x, dim, tasks).permute(0, 1, 3, 4, 2).flatten(0, 1).permute(0, 3, 1, 2)
-
-
 def into_channels(x: Tensor, dim: int | None, tasks: int) -> Tensor:
-    """(T, N, C, H, W) → (N, T·C, H, W), channels-last."""
-    return tasks_first(x, dim, tasks).permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2)
+    """(T, N, C, H, W) → (N, T·C, H, W)."""
+    return tasks_first(x, dim, tasks).movedim((0, 2), (-2, -1)).flatten(-2).movedim(-1, 1)
+
+
+def out_of_channels(x: Tensor, tasks: int) -> Tensor:
+    """The inverse of `into_channels`. Its gradient keeps the layout, which a plain `unflatten`'s would not."""
+    return x.movedim(1, -1).unflatten(-1, (tasks, -1)).movedim((-2, -1), (0, 2))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewshot.kernels.layout import into_channels
+from fewshot.kernels.layout import into_channels, out_of_channels
 
 _POSITIONS_PER_PASS = 2**14
 
@@ -56,10 +56,9 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int, None], z: Tensor, pool: bool) -> Any:
-        outputs = _Moments.apply(into_channels(z, dims[0], info.batch_size), pool)
-        out_dims = (0, 0, 1, 1)[: len(outputs)]
-        split = (x.unflatten(dim, (info.batch_size, -1)) for x, dim in zip(outputs, out_dims, strict=True))
-        return tuple(split), out_dims
+        tasks = info.batch_size
+        mean, variance, *pooled = _Moments.apply(into_channels(z, dims[0], tasks), pool)
+        return (mean.view(tasks, -1), variance.view(tasks, -1), *(out_of_channels(x, tasks) for x in pooled)), 0
 
 
 def moments_and_pool(z: Tensor, pool: bool) -> tuple[Tensor, Tensor, Tensor]:
