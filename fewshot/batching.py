@@ -84,11 +84,13 @@ class MetaGradient:
     def _run_graph(self, episodes: Episode, seed: int, batch: Batch) -> Sums:
         tasks, inputs = len(episodes.support_x), [*self._tensors, *(part.contiguous() for part in episodes)]
         if tasks not in self._graphs:
-            self._graphs[tasks] = capture(
+            self._graphs[tasks], compiled = capture(
                 lambda *tensors: self._run(Episode(*tensors[-4:]), seed, batch),
                 inputs,
                 self.plan.mode == "compiled",
             )
+            if not compiled:  # So that the run rounds the same way if it resumes where there is a compiler.
+                self.plan = self.plan._replace(mode="traced")
         return self._graphs[tasks](*inputs)
 
 

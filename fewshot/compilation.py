@@ -14,10 +14,11 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from fewshot.simplify import simplify
 
 
-def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: bool) -> Callable[..., Any]:
+def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: bool) -> tuple[Callable[..., Any], bool]:
     """Trace `function`, with the backward passes inside it, for these shapes, and perhaps compile the trace.
 
     `torch.compile` alone would drop the higher-order graph. After tracing there is none left to drop.
+    Returns the function to call, and whether it was compiled.
     """
     structures = []
 
@@ -39,7 +40,7 @@ def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: boo
         # The next replay of a CUDA graph overwrites its outputs.
         return tree_unflatten([x.clone() for x in outputs] if tensors[0].is_cuda else outputs, structures[0])
 
-    return call
+    return call, run is not graph
 
 
 def _compiled(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

@@ -19,6 +19,7 @@ from fewshot.normalisation import NORMALISATIONS, Normalisation, norm_layers
 from fewshot.optimisation import OptimizerName, OuterLoop, Schedule
 from fewshot.plan import Plan, choose_plan
 from fewshot.recipes import Recorded, describe
+from fewshot.reporting import PendingMetrics, report, sum_over_processes
 from fewshot.scores import Scores
 from fewshot.task import Outcome, Predictor, Weights, task_loss
 
@@ -190,7 +191,7 @@ class MetaLearner(Recorded, LightningModule):
         self._meta_gradient: MetaGradient | None = None
         self._state: dict[str, Tensor] = {}
         self._state_tasks = 0
-        self._unlogged: list[dict[str, Tensor]] = []
+        self._unlogged = PendingMetrics()
 
     def _steps_in_epochs(self) -> float:
         if self.trainer.max_epochs != -1:
@@ -203,12 +204,11 @@ class MetaLearner(Recorded, LightningModule):
         batch.episodes = batch.episodes.to(*self.placement)
         self.progress.fill_(self.global_step / self._steps)
         if self._meta_gradient is None:
-            self.plan = self._training_plan(batch)
-            self._meta_gradient = MetaGradient(self, self.meta_loss, self.plan)
+            self._meta_gradient = MetaGradient(self, self.meta_loss, self._training_plan(batch))
         gradients, metrics, state = self._meta_gradient(batch)
+        self.plan = self._meta_gradient.plan
         self._state, self._state_tasks = add_values(self._state, state), self._state_tasks + batch.total
-        self._unlogged.append(metrics)
-        self._tasks_per_batch = batch.total
+        self._unlogged.add(metrics, batch.total)
         # DDP averages over processes, which turns this into the mean over tasks however they are shared.
         scale = self.trainer.world_size / batch.total
         return with_gradient(metrics["objective"], scale, gradients, self._meta_gradient.weights)
@@ -224,7 +224,7 @@ class MetaLearner(Recorded, LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
             group["lr"] = self.outer_loop.rate(self.global_step, self._steps)
-        for name, total in self._sum_over_processes(self._state).items():
+        for name, total in sum_over_processes(self.trainer, self._state).items():
             self.get_buffer(name).copy_(total / self._state_tasks)
         self._state, self._state_tasks = {}, 0
 
@@ -241,34 +241,13 @@ class MetaLearner(Recorded, LightningModule):
         due = step % (interval or math.inf) == 0 or step == self._steps
         if self._state_tasks or not due:
             return
-        sums = {name: torch.stack([m[name] for m in self._unlogged]).sum() for name in self._unlogged[0]}
-        tasks, self._unlogged = len(self._unlogged) * self._tasks_per_batch, []
-        means = {name: total.item() / tasks for name, total in self._sum_over_processes(sums).items()}
+        means = self._unlogged.take_means(self.trainer)
         if not math.isfinite(means["objective"]):
             raise DivergedError(step)
-        self._report("train", means | {"lr": self.outer_loop.rate(step - 1, self._steps)})
+        report(self, "train", means | {"lr": self.outer_loop.rate(step - 1, self._steps)})
 
-    def _sum_over_processes(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.trainer.world_size == 1 or not values:
-            return values
-        flat = self.trainer.strategy.reduce(torch.cat([v.flatten() for v in values.values()]), reduce_op="sum")
-        parts = flat.split([value.numel() for value in values.values()])
-        return {name: part.view_as(value) for (name, value), part in zip(values.items(), parts, strict=True)}
-
-    def _report(self, prefix: str, scalars: dict[str, float]) -> None:
-        """Log against optimiser steps. The values are already the same on every process."""
-        named = {f"{prefix}/{name}": value for name, value in scalars.items()}
-        # While fitting, Lightning would log against its own count of batches, which drifts on resume.
-        fitting = self.trainer.state.fn == "fit"
-        self.log_dict(
-            named,
-            logger=False if fitting else None,
-            sync_dist=prefix != "train",
-            reduce_fx="max",
-        )
-        if fitting and not self.trainer.sanity_checking:
-            for logger in self.loggers:
-                logger.log_metrics(named, self.global_step)
+    def on_train_end(self) -> None:
+        self._meta_gradient = None  # Compiled code cannot be copied or pickled with the learner.
 
     # Evaluation.
 
@@ -296,10 +275,7 @@ class MetaLearner(Recorded, LightningModule):
 
     def _finish_evaluation(self, prefix: str) -> None:
         self.scores = self._evaluator.finish()
-        self._report(prefix, self.scores.scalars())
-
-    def on_train_end(self) -> None:
-        self._meta_gradient = None  # Compiled code cannot be copied or pickled with the learner.
+        report(self, prefix, self.scores.scalars())
 
     # Checkpoints.
 

@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS
 from fewshot.cli.process import quieten_lightning
 
 # In float32, rounding flips a few ReLUs and maxima, which several inner steps amplify.
-EXACT = ["--trainer.precision", "64-true", "--model.compile", "false"]
+EXACT = ["--trainer.precision", "64-true"]
 FEWER = {"mini-imagenet-maml": "--data.tasks_per_step 1", "mini-imagenet-protonet": "--data.train_ways 3"}
 
 

@@ -1,26 +1,38 @@
 """Train and test rows of the results table, then rewrite docs/results.md. Run it again to resume."""
 
 import argparse
-import subprocess
 import sys
 from pathlib import Path
 
 from results.page import RESULTS, write_page
 from results.rows import ROWS, Row
 
+from datamodules import InputError
+from fewshot.cli import run as run_command
+from fewshot.cli.process import configure_process
 from fewshot.runs.results import read_result, write_result
 
 
 def fewshot(*arguments: object) -> None:
-    if status := subprocess.run([sys.executable, "-m", "fewshot", *map(str, arguments)]).returncode:
-        sys.exit(status)
+    try:
+        if status := run_command(list(map(str, arguments))):
+            sys.exit(status)
+    except InputError as error:
+        sys.exit(f"fewshot: error: {error}")
 
 
-def reproduce(row: Row, runs: Path, root: Path | None, results: Path) -> None:
-    data = ["--data.root", root] if root and row.data != "sinusoid" else []
+def train(row: Row, seed: int, runs: Path, data: list[object]) -> Path:
+    """The row's run folder, once it and any run that it starts from have finished."""
+    start = ["--init_from", train(ROWS[row.start_from], seed, runs, data)] if row.start_from else []
+    run = runs / f"{row.preset}-seed{seed}"
+    fewshot("fit", *row.fit_options(), *start, *data, "--seed_everything", seed, "--run_dir", run)
+    return run
+
+
+def reproduce(row: Row, runs: Path, root: Path | None) -> None:
+    data: list[object] = ["--data.root", root] if root and row.data != "sinusoid" else []
     for seed in range(row.seeds):
-        run = runs / f"{row.preset}-seed{seed}"
-        fewshot("fit", *row.fit_options(), *data, "--seed_everything", seed, "--run_dir", run)
+        run = train(row, seed, runs, data)
         for ways, shots in row.tests:
             tested = run / "results" / row.file_name(ways, shots, seed)
             if not tested.exists():
@@ -30,7 +42,7 @@ def reproduce(row: Row, runs: Path, root: Path | None, results: Path) -> None:
             # Four digits keep a committed file small. The summaries were computed before rounding.
             for values in result["per_episode"].values():
                 values[:] = [value and float(f"{value:.4g}") for value in values]
-            write_result(results / tested.name, result)
+            write_result(RESULTS / tested.name, result)
 
 
 def main() -> None:
@@ -42,8 +54,9 @@ def main() -> None:
     names = list(ROWS) if options.rows == ["all"] else options.rows
     if unknown := set(names) - ROWS.keys():
         parser.error(f"unknown row(s): {', '.join(sorted(unknown))}")
+    configure_process()
     for name in names:
-        reproduce(ROWS[name], options.runs, options.root, RESULTS)
+        reproduce(ROWS[name], options.runs, options.root)
     write_page()
 
 

@@ -1,25 +1,21 @@
 """Score a run's checkpoint. Options change the run's own settings, for this evaluation only."""
 
-import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import EpisodicDataModule, InputError, Split
-from datamodules.tasks import digest_of
 from fewshot.cli.parsing import TRUST_HELP, Command, Parser
-from fewshot.figures import evaluation_figures
+from fewshot.cli.report import describe_run, describe_scores, file_name, save
 from fewshot.learner import MetaLearner
 from fewshot.normalisation import require_running_statistics
 from fewshot.recipes import build, check_stored
 from fewshot.runs import provenance
 from fewshot.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, restore, untrained
-from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences, flatten
-from fewshot.runs.results import RESULT_FORMAT, Result, file_hash, headline, read_result, write_result
+from fewshot.runs.folder import Config, RunFolder, differences, flatten
 
 
 class EvaluateCommand(Command):
@@ -61,16 +57,11 @@ def main(command: str, options: Sequence[str]) -> int:
     trainer = cli.build_trainer([], logger=False, enable_checkpointing=False)
     getattr(trainer, command)(learner, data, verbose=False)
     if trainer.is_global_zero:
-        result = _result(learner, data, split, settings, trained)
-        result["checkpoint"] = {
-            "choice": known.checkpoint,
-            "step": checkpoint["global_step"],
-            "sha256": file_hash(path),
-        }
-        result["training"] |= _training(folder, checkpoint)
+        result = describe_scores(learner, data, split, settings["model"])
+        result |= describe_run(folder, trained, checkpoint, path, known.checkpoint)
         if "data" not in changes and _is_other_source(data, base["data"], settings["data"], checkpoint):
             changes["root"] = None, result["data"]["fingerprint"][:8]
-        _save(result, folder.results / f"{_file_name(command, changes)}.json", settings["output"], learner, data)
+        save(result, folder.results / f"{file_name(command, changes)}.json", settings["output"], learner, data)
     return 0
 
 
@@ -117,64 +108,3 @@ def _is_other_source(data: EpisodicDataModule, trained: Config, asked: Config, c
     with suppress(InputError):
         return data.tasks("train").fingerprint != checkpoint["fewshot"]["run"]["fingerprint"]
     return True
-
-
-def _result(learner: MetaLearner, data: EpisodicDataModule, split: Split, settings: Config, trained: Config) -> Result:
-    assert learner.scores is not None
-    summary = learner.scores.summary()
-    shown = {key: value for key, value in flatten(trained).items() if key not in MAY_CHANGE and value is not None}
-    return {
-        "format": RESULT_FORMAT,
-        "method": type(learner).__name__,
-        "preset": trained.get("preset"),
-        "split": split,
-        **data.eval_size._asdict(),
-        "transductive": learner.transductive,
-        **summary,
-        "data": {
-            "name": type(data).__name__,
-            "fingerprint": data.tasks(split).fingerprint,
-            "eval_seed": data.eval_seed,
-        },
-        "model": settings["model"],
-        "seed": shown.pop("seed_everything", None),
-        "versions": provenance.versions(),
-        "training": {"settings": {key: value for key, value in shown.items() if key != "init_from"}},
-    }
-
-
-def _training(folder: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
-    """The cost of the whole run, which goes on past its best checkpoint."""
-    with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
-        checkpoint = read_checkpoint(folder.last)
-    run = checkpoint["fewshot"]["run"]
-    facts = {key: run[key] for key in ("finished", "fingerprint", "seconds", "hardware", "pretraining", "validations")}
-    return {"steps": checkpoint["global_step"], "plan": checkpoint["fewshot"]["plan"], **facts}
-
-
-def _file_name(command: str, changes: dict[str, tuple[Any, Any]]) -> str:
-    """`test` under the run's own protocol, and a name that tells any other apart."""
-    exact = "".join(f"-{key.rpartition('.')[2]}={new}" for key, (_, new) in changes.items())
-    safe = re.sub(r"[^\w.=-]+", "_", exact)[:80]
-    return command + (safe if safe == exact else f"{safe}-{digest_of(exact.encode())[:8]}")
-
-
-def _save(result: Result, path: Path, output: str | None, learner: MetaLearner, data: EpisodicDataModule) -> None:
-    print(headline(result))
-    if output:
-        write_result(Path(output), result)
-        print(f"Wrote {output}")
-    try:
-        # The same options over files that have been edited are another protocol too.
-        with suppress(FileNotFoundError, InputError):
-            if read_result(path)["data"] != result["data"]:
-                path = path.with_stem(f"{path.stem}-{result['data']['fingerprint'][:8]}")
-        write_result(path, result)
-    except OSError as error:
-        if output:
-            return
-        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from error
-    print(f"Wrote {path}")
-    for name, figure in evaluation_figures(learner, data, result["split"]).items():
-        figure.savefig(picture := path.with_name(f"{path.stem}-{name}.png"))
-        print(f"Wrote {picture}")

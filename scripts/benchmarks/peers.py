@@ -33,7 +33,7 @@ def _tasks(episodes: Episode) -> list[Episode]:
 def learn2learn(network: nn.Module, learner: Any) -> Step:
     from learn2learn.algorithms import MAML
 
-    maml = MAML(network, lr=learner.inner_lr)
+    maml = MAML(network, lr=learner.inner_lr, first_order=not learner.second_order)
 
     def step(episodes: Episode) -> None:
         for x, y, query_x, query_y in _tasks(episodes):

@@ -15,6 +15,7 @@ from results.rows import PUBLISHED, ROWS, Row
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS, PAGE = DOCS / "results", DOCS / "results.md"
 TITLES = {"omniglot": "Omniglot", "mini-imagenet": "Mini-ImageNet"}
+_COST = "Training time", "Options of fewshot fit"
 _YES_NO = {True: "transductive", False: "inductive", None: "not stated"}
 
 
@@ -23,23 +24,40 @@ def _results(row: Row) -> list[Result]:
     return [read_result(path) for path in paths if path.exists()]
 
 
+def _cost(row: Row, results: list[Result]) -> list[str]:
+    """The steps, the time on its hardware, and the command."""
+    training, paper = results[0]["training"], PUBLISHED.get(row.preset)
+    steps = f"{training['steps']:,}" + (f" ({paper.steps})" if paper and paper.steps else "")
+    minutes = f"{statistics.median(result['training']['seconds'] for result in results) / 60:.1f}"
+    options = row.fit_options()
+    if before := training["pretraining"]:
+        steps += f", after {before['steps']:,} of {before['method']}"
+        minutes += f" + {before['seconds'] / 60:.1f}"
+        options += ["--init_from", f"runs/{row.start_from}"]
+    return [steps, f"{minutes} min, {training['hardware']}", " ".join(options)]
+
+
 def _classification(data: str) -> str:
     lines = []
     for row in (row for row in ROWS.values() if row.data == data):
-        for result in _results(row):
-            paper, accuracy, training = PUBLISHED.get(row.preset), result["accuracy"], result["training"]
+        results, paper = _results(row), PUBLISHED.get(row.preset)
+        for result in results:
+            accuracy, first = result["accuracy"], result is results[0]
             figure = paper.accuracy.get((result["ways"], result["shots"])) if paper else None
             lines.append(
                 [
-                    row.preset,
+                    (row.method + ", pre-trained" * bool(row.start_from)) * first,
                     f"{result['ways']}-way {result['shots']}-shot",
                     f"{100 * accuracy['mean']:.2f} ± {100 * accuracy['ci95']:.2f}, {_YES_NO[result['transductive']]}",
                     f"{figure}, {_YES_NO[paper.transductive]}" if paper and figure else "",
-                    f"{training['steps']:,}" + (f" ({paper.steps})" if paper and paper.steps else ""),
-                    f"{training['seconds'] / 60:.1f}" + " (bfloat16)" * row.bfloat16,
+                    *(_cost(row, results) if first else [""] * 3),
                 ]
             )
-    return markdown(["Row", "Task", "Accuracy (%)", "Published", "Steps (the paper's)", "Minutes"], lines)
+    return markdown(["Method", "Task", "Accuracy (%)", "Published", "Steps (the paper's)", *_COST], lines)
+
+
+def _over_seeds(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
 
 
 def _regression() -> str:
@@ -50,21 +68,19 @@ def _regression() -> str:
             means = [result["loss"]["mean"] for result in results]
             lines.append(
                 [
-                    row.preset,
+                    row.method,
                     len(results),
-                    f"{statistics.median(medians):.3g} ({min(medians):.3g} to {max(medians):.3g})",
-                    "diverged" if None in means else f"{statistics.median(means):.3g}",
-                    f"{results[0]['training']['steps']:,}",
-                    f"{statistics.median(result['training']['seconds'] for result in results):.0f}",
+                    _over_seeds(medians),
+                    "diverged" if None in means else _over_seeds(means),
+                    *_cost(row, results),
                 ]
             )
-    return markdown(["Row", "Seeds", "Median MSE (range over seeds)", "Mean MSE", "Steps", "Seconds"], lines)
+    return markdown(["Method", "Seeds", "Median MSE", "Mean MSE", "Steps", *_COST], lines)
 
 
 def _notes() -> str:
-    hardware = sorted({result["training"]["hardware"] for row in ROWS.values() for result in _results(row)})
     missing = [f"`{name}`" for name, row in ROWS.items() if not _results(row)]
-    return f"Hardware: {'; '.join(hardware)}.\n" + (f"\nNot run yet: {', '.join(missing)}.\n" if missing else "")
+    return f"Not run yet: {', '.join(missing)}.\n" if missing else ""
 
 
 def page() -> str:
@@ -83,9 +99,12 @@ def accuracy_against_time() -> Figure:
     for axes, (data, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
         for row in (row for row in ROWS.values() if row.data == data and row.method != "joint"):
             for result in _results(row)[:1]:
-                points = [(v["seconds"] / 60, 100 * v["accuracy"]) for v in result["training"]["validations"]]
+                training = result["training"]
+                before = training["pretraining"]["seconds"] if training["pretraining"] else 0
+                points = [((before + v["seconds"]) / 60, 100 * v["accuracy"]) for v in training["validations"]]
+                label = row.method + ", pre-trained" * bool(before)
                 colour = colormaps["tab20"](methods.index(row.method))
-                axes.plot(*zip(*points, strict=True), marker="o", markersize=4, color=colour, label=row.method)
+                axes.plot(*zip(*points, strict=True), marker="o", markersize=4, color=colour, label=label)
         axes.set(
             title=title,
             xscale="log",

@@ -19,13 +19,17 @@ class Row(NamedTuple):
     tests: tuple[Size, ...] = ((5, 1), (5, 5))
     bfloat16: bool = False
     seeds: int = 1
+    #: The row whose backbone this one starts from, and what it then changes in its preset.
+    start_from: str | None = None
+    options: str = ""
 
     @property
     def preset(self) -> str:
         return f"{self.data}-{self.method}"
 
     def fit_options(self) -> list[str]:
-        return ["--preset", self.preset, *(["--trainer.precision", "bf16-mixed"] if self.bfloat16 else [])]
+        precision = ["--trainer.precision", "bf16-mixed"] if self.bfloat16 else []
+        return ["--preset", self.preset, *precision, *self.options.split()]
 
     def file_name(self, ways: int | None, shots: int, seed: int = 0) -> str:
         return f"{self.preset}-{f'{ways}w' if ways else ''}{shots}s{f'-seed{seed}' if self.seeds > 1 else ''}.json"
@@ -33,6 +37,7 @@ class Row(NamedTuple):
 
 _ANY_WAYS = ((5, 1), (5, 5), (20, 1), (20, 5))
 _FIXED_HEAD = ("maml", "fomaml", "metasgd", "mamlpp", "anil", "reptile", "lstm", "incontext", "joint")
+_FINE_TUNE = "--model.lr 0.0003 --trainer.max_steps 400 --trainer.val_check_interval 200"
 ROWS = {
     row.preset: row
     for row in (
@@ -41,6 +46,10 @@ ROWS = {
         *(Row("omniglot", method) for method in _FIXED_HEAD),
         *(Row("mini-imagenet", method, bfloat16=True) for method in ("simpleshot", "protonet")),
         *(Row("mini-imagenet", method, ((5, 1),)) for method in ("maml", "reptile", "lstm")),
+        *(
+            Row("mini-imagenet", method, bfloat16=True, start_from="mini-imagenet-simpleshot", options=_FINE_TUNE)
+            for method in ("matching", "ridge")
+        ),
         *(Row("sinusoid", method, ((None, 10),), seeds=5) for method in (*_FIXED_HEAD, "ridge")),
     )
 }
@@ -60,6 +69,7 @@ PUBLISHED = {
     "omniglot-reptile": Published(_sizes(95.39, 98.90), False, "100,000"),
     "mini-imagenet-simpleshot": Published(_sizes(49.69, 66.92), False, "13,500 of 256 images"),
     "mini-imagenet-protonet": Published(_sizes(49.42, 68.20), False),
+    "mini-imagenet-matching": Published(_sizes(43.56, 55.31), False, "75,000"),
     "mini-imagenet-maml": Published(_sizes(48.70), True, "60,000"),
     "mini-imagenet-reptile": Published(_sizes(47.07), False, "100,000"),
     "mini-imagenet-lstm": Published(_sizes(43.44), False, "75,000"),

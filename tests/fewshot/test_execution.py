@@ -54,6 +54,21 @@ def test_kernels_have_right_first_and_second_derivatives(kernel):
     assert torch.autograd.gradcheck(kernel, inputs) and torch.autograd.gradgradcheck(kernel, inputs)
 
 
+@pytest.mark.parametrize("outer", [(0, None), (None, 0), (0, 0)])
+@pytest.mark.parametrize("inner", [(0, None), (None, 0), (0, 0)])
+def test_the_convolution_and_its_gradients_equal_the_stock_ones_under_nested_vmap(outer, inner):
+    inputs = [
+        torch.randn([2] * (o == 0) + [3] * (i == 0) + shape, dtype=torch.float64)
+        for o, i, shape in zip(outer, inner, ([2, 2, 5, 4], [3, 2, 3, 3]), strict=True)
+    ]
+
+    def results(function):
+        task = torch.func.grad_and_value(lambda x, w: function(x, w).sin().sum(), (0, 1))
+        return torch.func.vmap(torch.func.vmap(task, inner), outer)(*inputs)
+
+    assert_close(results(lambda x, w: convolve(x, w, 2)), results(lambda x, w: torch.conv2d(x, w, None, 2, 1)))
+
+
 def test_moments_stay_accurate_over_a_million_values_far_from_zero():
     z = (100 + torch.randn(150, 4, 84, 84)).contiguous(memory_format=torch.channels_last)
     variance, mean = torch.var_mean(z.double(), (0, 2, 3), correction=0)
@@ -115,13 +130,14 @@ def test_the_compiled_second_order_gradient_equals_the_eager_one(make):
             next(learner.parameters()).mul_(0.9)
 
 
-def test_a_machine_with_no_compiler_still_trains():
-    learner, batch = fewshot.MAML(fewshot.MLP(1, 1)).double(), float64_batch(datamodules.Sinusoid())
-    with (
-        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
-        pytest.warns(match="runs as a trace"),
-    ):
-        assert_close(sums(learner, batch, Plan(25, "compiled")), sums(learner, batch, Plan(1)))
+def test_a_machine_with_no_compiler_still_trains_and_records_how():
+    learners = [fewshot.MAML(fewshot.MLP(1, 1), compile=compile) for compile in (True, False)]
+    learners[1].load_state_dict(learners[0].state_dict())
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}), pytest.warns(match="runs as a trace"):
+        for learner in learners:
+            trainer(2, precision="64-true").fit(learner, datamodules.Sinusoid())
+    assert [learner.plan.mode for learner in learners] == ["traced", "eager"]
+    assert_close(*(learner.state_dict() for learner in learners))
 
 
 class Wrapped(nn.Module):
