@@ -13,10 +13,11 @@ _POSITIONS_PER_PASS = 2**14
 
 def _mean_and_variance(z: Tensor) -> tuple[Tensor, Tensor]:
     """The CPU's batch-norm kernel is quick but sums naively, so it gets a few images at a time."""
-    dtype = torch.promote_types(z.dtype, torch.float32)
+    # Running statistics, which are thrown away, make the kernel answer in their precision with no copy of `z`.
+    running = z.new_zeros(2, z.shape[1], dtype=torch.promote_types(z.dtype, torch.float32))
     images = max(1, _POSITIONS_PER_PASS // (z.shape[2] * z.shape[3]))
     parts = z.split(images) if z.device.type == "cpu" else (z,)
-    moments = [torch.batch_norm_update_stats(part.to(dtype), None, None, 0.0) for part in parts]
+    moments = [torch.batch_norm_update_stats(part, running[0], running[1], 0.0) for part in parts]
     if len(parts) == 1:
         return moments[0]
     means, variances = (torch.stack(column) for column in zip(*moments, strict=True))
@@ -40,18 +41,24 @@ class _Moments(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: tuple[Tensor, ...]) -> None:
         ctx.mark_non_differentiable(*output[3:])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(inputs[0], output[0], *output[3:])
+        ctx.save_for_backward(inputs[0], output[0], *output[2:])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None]:
-        z, mean, *where = ctx.saved_tensors
+        z, mean, *pooled = ctx.saved_tensors
         by_mean, by_variance = (torch.zeros_like(mean) if g is None else g for g in gradients[:2])
         count = z.numel() // z.shape[1]
         slope = by_variance * (2 / count)
-        offset = by_mean / count - slope * mean
-        result = torch.addcmul(offset.to(z.dtype), _positions(z), slope.to(z.dtype))
-        if where and (by_maxima := gradients[2]) is not None:
-            result = result.scatter_add_(1, _positions(where[0]), _positions(by_maxima))
+        offset, slope = (by_mean / count - slope * mean).to(z.dtype), slope.to(z.dtype)
+        result = torch.addcmul(offset, _positions(z), slope)
+        if pooled and gradients[2] is not None:
+            maxima, where, by_maxima = map(_positions, (*pooled, gradients[2]))
+            if z.dtype == torch.bfloat16 and not torch.is_grad_enabled():
+                # The CPU scatters bfloat16 through a float32 copy of the whole map, but integers in place.
+                values = torch.addcmul(offset, maxima, slope) + by_maxima
+                result = result.view(torch.int16).scatter_(1, where, values.view(torch.int16)).view(z.dtype)
+            else:
+                result = result.scatter_add_(1, where, by_maxima)
         return result.unflatten(1, z.shape[2:]).permute(0, 3, 1, 2), None
 
     @staticmethod
