@@ -1,4 +1,4 @@
-"""Other ways to take the same step. Each fills the network's `.grad` for a list of episodes."""
+"""Other ways to take the same step. Each fills the network's `.grad`, and returns the episodes' query losses."""
 
 import copy
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import fewshot
 from datamodules import Episode
 
-Step = Callable[[Episode], None]
+Step = Callable[[Episode], list[Tensor]]
 
 
 def stock_network(network: Any) -> nn.Module:
@@ -35,12 +35,15 @@ def learn2learn(network: nn.Module, learner: Any) -> Step:
 
     maml = MAML(network, lr=learner.inner_lr, first_order=not learner.second_order)
 
-    def step(episodes: Episode) -> None:
+    def step(episodes: Episode) -> list[Tensor]:
+        losses = []
         for x, y, query_x, query_y in _tasks(episodes):
             clone = maml.clone()
             for _ in range(learner.inner_steps):
                 clone.adapt(learner.loss(clone(x), y))
-            (learner.loss(clone(query_x), query_y) / len(episodes.support_x)).backward()
+            losses.append(learner.loss(clone(query_x), query_y))
+            (losses[-1] / len(episodes.support_x)).backward()
+        return losses
 
     return step
 
@@ -73,7 +76,12 @@ def vmap(network: nn.Module, learner: Any) -> Step:
             weights = {name: w - learner.inner_lr * gradients[name] for name, w in weights.items()}
         return loss(weights, episode.query_x, episode.query_y)
 
-    return lambda episodes: torch.func.vmap(task)(episodes).mean().backward()
+    def step(episodes: Episode) -> list[Tensor]:
+        losses = torch.func.vmap(task)(episodes)
+        losses.mean().backward()
+        return list(losses)
+
+    return step
 
 
 def easyfsl(network: nn.Module, learner: Any) -> Step:
@@ -81,12 +89,14 @@ def easyfsl(network: nn.Module, learner: Any) -> Step:
 
     head = PrototypicalNetworks()
 
-    def step(episodes: Episode) -> None:
+    def step(episodes: Episode) -> list[Tensor]:
         # One batch for support and queries, and squared distances, as in the paper.
         x, y, query_x, query_y = episodes.select(0)
         support, queries = network(torch.cat([x, query_x])).split([len(x), len(query_x)])
         head.process_support_set(support, y)
-        learner.loss(-head(queries).square() / learner.temperature, query_y).backward()
+        loss = learner.loss(-head(queries).square() / learner.temperature, query_y)
+        loss.backward()
+        return [loss]
 
     return step
 
@@ -95,9 +105,9 @@ def reptile_loop(network: nn.Module, learner: Any) -> Step:
     fast = copy.deepcopy(network)
     adam = torch.optim.Adam(fast.parameters(), learner.inner_lr, betas=(0.0, 0.999), fused=True)
 
-    def step(episodes: Episode) -> None:
-        fresh = not adam.state
-        for x, y, _, _ in _tasks(episodes):
+    def step(episodes: Episode) -> list[Tensor]:
+        fresh, losses = not adam.state, []
+        for x, y, query_x, query_y in _tasks(episodes):
             fast.load_state_dict(network.state_dict())
             if fresh:  # Only on the first step, where the gradients are compared; later the moments carry on.
                 adam.state.clear()
@@ -108,6 +118,9 @@ def reptile_loop(network: nn.Module, learner: Any) -> Step:
             for start, end in zip(network.parameters(), fast.parameters(), strict=True):
                 move = (start.detach() - end.detach()) / len(episodes.support_x)
                 start.grad = move if start.grad is None else start.grad.add_(move)
+            if len(query_x):
+                losses.append(learner.loss(fast(query_x), query_y))
+        return losses
 
     return step
 
