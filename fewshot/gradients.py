@@ -72,7 +72,8 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *vectors: Tensor) -> tuple[Tensor | None, ...]:
-        step, inputs = ctx.step, [x.detach() for x in ctx.saved_tensors]
+        # Copies, or `simplify` would merge this step with the first one, and keep its activations after all.
+        step, inputs = ctx.step, [x.detach().clone() for x in ctx.saved_tensors]
         needed = [i for i, need in enumerate(ctx.needs_input_grad[1:]) if need]
 
         def projection(*variables: Tensor) -> Tensor:

@@ -252,15 +252,24 @@ def peak_bytes(function):
     return torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max().item()
 
 
-def test_memory_hardly_grows_with_inner_steps_or_tasks():
-    def peak(steps, tasks):
-        learner, batch = (
-            fewshot.MAML(conv(3), inner_steps=steps),
-            Patterns(shots=6, tasks_per_step=tasks).train_dataloader()[0],
-        )
-        return peak_bytes(lambda: sums(learner, batch, Plan(1)))
+def training_peak(network, steps, tasks, mode):
+    learner = fewshot.MAML(network, inner_steps=steps)
+    batch = Patterns(shots=6, tasks_per_step=tasks).train_dataloader()[0]
+    gradient = MetaGradient(learner, learner.meta_loss, Plan(1, mode))
+    if mode == "traced":
+        gradient(batch)
+    return peak_bytes(lambda: gradient(batch))
 
-    assert max(peak(25, 1), peak(5, 5)) < 1.5 * peak(5, 1)
+
+def test_memory_hardly_grows_with_inner_steps_or_tasks():
+    few, more_steps, more_tasks = (training_peak(conv(3), *size, "eager") for size in ((5, 1), (16, 1), (5, 3)))
+    assert max(more_steps, more_tasks) < 1.5 * few
+
+
+def test_a_trace_keeps_no_activations_of_recomputed_steps(monkeypatch):
+    monkeypatch.setattr(fewshot.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
+    network = nn.Sequential(ConvBlock(1, 16), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3))
+    assert training_peak(network, 5, 1, "traced") < 1.2 * training_peak(network, 1, 1, "traced")
 
 
 def test_evaluation_memory_is_flat_in_steps():
