@@ -37,7 +37,7 @@ def reproduce(row: Row, runs: Path, root: Path | None) -> None:
             tested = run / "results" / row.file_name(ways, shots, seed)
             if not tested.exists():
                 size = [*(["--data.ways", ways] if ways else []), "--data.shots", shots]
-                fewshot("test", "--run_dir", run, *data, *size, "--output", tested)
+                fewshot("test", "--run_dir", run, *data, *size, *row.test_options.split(), "--output", tested)
             result = read_result(tested)
             # Four digits keep a committed file small. The summaries were computed before rounding.
             for values in result["per_episode"].values():

@@ -82,7 +82,7 @@ class RunFolder:
             lines = "".join(f"\n  {key}: {old} there, {new} here" for key, (old, new) in changed.items())
             raise InputError(
                 f"{self.path} holds a run with other settings:{lines}\n"
-                "Use another --run_dir, or repeat that run's settings to resume it."
+                f"Use another --run_dir or, to resume that run, give --config {self.config_file} and --run_dir alone."
             )
         if self.best.exists() and not self.last.exists():
             raise InputError(f"{self.last} is missing. Copy best.ckpt there to resume from it.")

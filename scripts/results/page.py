@@ -47,7 +47,7 @@ def _classification(data: str) -> str:
             lines.append(
                 [
                     (row.method + ", pre-trained" * bool(row.start_from)) * first,
-                    f"{result['ways']}-way {result['shots']}-shot",
+                    f"{result['ways']}-way {result['shots']}-shot{' †' if row.test_options else ''}",
                     f"{100 * accuracy['mean']:.2f} ± {100 * accuracy['ci95']:.2f}, {_YES_NO[result['transductive']]}",
                     f"{figure}, {_YES_NO[paper.transductive]}" if paper and figure else "",
                     *(_cost(row, results) if first else [""] * 3),

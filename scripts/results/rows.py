@@ -22,6 +22,8 @@ class Row(NamedTuple):
     #: The row whose backbone this one starts from, and what it then changes in its preset.
     start_from: str | None = None
     options: str = ""
+    #: A smaller test, for a method that is slow to adapt.
+    test_options: str = ""
 
     @property
     def preset(self) -> str:
@@ -38,14 +40,15 @@ class Row(NamedTuple):
 _ANY_WAYS = ((5, 1), (5, 5), (20, 1), (20, 5))
 _FIXED_HEAD = ("maml", "fomaml", "metasgd", "mamlpp", "anil", "reptile", "lstm", "incontext", "joint")
 _FINE_TUNE = "--model.lr 0.0003 --trainer.max_steps 400 --trainer.val_check_interval 200"
+_SMALL_TEST = "--data.test_episodes 600 --data.queries 5"
 ROWS = {
     row.preset: row
     for row in (
         *(Row("omniglot", method, _ANY_WAYS, bfloat16=True) for method in ("protonet", "matching")),
         *(Row("omniglot", method, bfloat16=True) for method in ("ridge", "logistic", "simpleshot")),
-        *(Row("omniglot", method) for method in _FIXED_HEAD),
+        *(Row("omniglot", method, test_options=_SMALL_TEST * (method == "reptile")) for method in _FIXED_HEAD),
         *(Row("mini-imagenet", method, bfloat16=True) for method in ("simpleshot", "protonet")),
-        *(Row("mini-imagenet", method, ((5, 1),)) for method in ("maml", "reptile", "lstm")),
+        *(Row("mini-imagenet", method, ((5, 1),), test_options=_SMALL_TEST) for method in ("maml", "reptile", "lstm")),
         *(
             Row("mini-imagenet", method, bfloat16=True, start_from="mini-imagenet-simpleshot", options=_FINE_TUNE)
             for method in ("matching", "ridge")
