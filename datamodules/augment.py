@@ -20,6 +20,8 @@ class Augment:
         shift: How far the crop may leave the image, as a fraction of its side.
         turn: The largest rotation, in degrees.
         jitter: The largest relative change of brightness, saturation and contrast.
+        largest: The largest side of the crop, as a fraction of the image's.
+        size: The side of the result in pixels, if not the image's own.
     """
 
     crop: float = 1.0
@@ -27,16 +29,18 @@ class Augment:
     shift: float = 0.0
     turn: float = 0.0
     jitter: float = 0.0
+    largest: float = 1.0
+    size: int | None = None
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
         """Augment (tasks, examples, channels, height, width) images with values in [0, 1]."""
         chance = torch.from_numpy(2 * draws.uniform(images.shape[1], 9) - 1).flatten(0, 1)
         chance = chance.to(images.dtype).to(images.device, non_blocking=True)
         flat = self._resample(images.flatten(0, 1), chance[:, :6])
-        return (self._recolour(flat, chance[:, 6:]) if self.jitter else flat).view_as(images)
+        return (self._recolour(flat, chance[:, 6:]) if self.jitter else flat).unflatten(0, images.shape[:2])
 
     def _resample(self, images: Tensor, chance: Tensor) -> Tensor:
-        side = 1 - (1 - self.crop) * chance[:, :2].abs()
+        side = self.largest - (self.largest - self.crop) * chance[:, :2].abs()
         centre = (1 - side + 2 * self.shift) * chance[:, 2:4]
         angle = math.radians(self.turn) * chance[:, 4]
         width, height = side.unbind(1)
@@ -44,7 +48,8 @@ class Augment:
             width = width.copysign(chance[:, 5])
         cos, sin = angle.cos(), angle.sin()
         matrix = torch.stack([width * cos, -height * sin, centre[:, 0], width * sin, height * cos, centre[:, 1]], dim=1)
-        grid = F.affine_grid(matrix.view(-1, 2, 3), list(images.shape), align_corners=False)
+        shape = [*images.shape[:2], *(self.size or side for side in images.shape[2:])]
+        grid = F.affine_grid(matrix.view(-1, 2, 3), shape, align_corners=False)
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
     def _recolour(self, images: Tensor, chance: Tensor) -> Tensor:

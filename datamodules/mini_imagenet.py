@@ -6,7 +6,7 @@ from typing import Any
 
 from datamodules import mini_imagenet_layouts as layouts
 from datamodules.augment import Augment
-from datamodules.base import EpisodicDataModule
+from datamodules.base import Dimensions, EpisodicDataModule
 from datamodules.cache import cached_images
 from datamodules.classes import ClassTasks, rows_by_class
 from datamodules.download import data_folder, fetch
@@ -29,17 +29,30 @@ class MiniImageNet(EpisodicDataModule):
     Args:
         root: A folder with the data in any usual layout. It may be read-only.
         augment: Crop, flip and colour-jitter training images.
+        crop_size: The side of augmented training images. Smaller ones train faster; evaluation stays at 84.
+            The method must take images of any size.
         download: Fetch the pickles into the cache folder if `root` holds no data.
     """
 
     def __init__(
-        self, root: str | Path | None = None, *, augment: bool = True, download: bool = True, **kwargs: Any
+        self,
+        root: str | Path | None = None,
+        *,
+        augment: bool = True,
+        crop_size: int = 84,
+        download: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.root, self.augment, self.download = root, augment, download
+        if not 16 <= crop_size <= layouts.FORMAT.size:
+            raise InputError(f"crop_size must be from 16 to {layouts.FORMAT.size}, but is {crop_size}.")
+        self.root, self.augment, self.crop_size, self.download = root, augment, crop_size, download
 
     def preprocessing(self) -> dict[str, Any]:
         return layouts.FORMAT.record()
+
+    def dimensions(self) -> Dimensions:
+        return super().dimensions()._replace(input_shape=(3, layouts.FORMAT.size, layouts.FORMAT.size))
 
     def load(self, split: Split) -> ClassTasks:
         root = data_folder(self.root, "mini-imagenet")
@@ -47,8 +60,13 @@ class MiniImageNet(EpisodicDataModule):
         images = cached_images(f"mini-imagenet-{split}", root, *layout)
         classes = rows_by_class(images.labels)
         _check_classes(classes, split, root)
-        augment = Augment(crop=0.7, flip=True, jitter=0.2) if self.augment and split == "train" else None
+        augment = self._augmentation() if self.augment and split == "train" else None
         return ClassTasks(images.items, classes, images.digest, augment)
+
+    def _augmentation(self) -> Augment:
+        # Smaller images show less of the scene, so that objects keep about their size in evaluation.
+        share = self.crop_size / layouts.FORMAT.size
+        return Augment(crop=0.7 * share, largest=share**0.5, size=self.crop_size, flip=True, jitter=0.2)
 
     def _download(self, root: Path, split: Split) -> layouts.Layout:
         name, md5 = DOWNLOADS[split]

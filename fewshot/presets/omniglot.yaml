@@ -76,4 +76,4 @@ omniglot-reptile:
     eval_inner_batch: 5
     lr: 1.0
     schedule: linear
-  trainer: {max_steps: 2500}
+  trainer: {max_steps: 8000}

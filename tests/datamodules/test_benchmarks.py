@@ -166,6 +166,14 @@ def test_only_training_images_are_augmented(mini_imagenet):
     assert not torch.equal(plain.episode("train", 0).support_x, augmented.episode("train", 0).support_x)
 
 
+def test_only_training_images_take_the_crop_size(mini_imagenet):
+    data = MiniImageNet(mini_imagenet, queries=2, crop_size=48)
+    assert data.episode("train", 0).query_x.shape[1:] == (3, 48, 48)
+    assert data.episode("val", 0).query_x.shape[1:] == data.dimensions().input_shape == (3, 84, 84)
+    with pytest.raises(InputError, match="crop_size"):
+        MiniImageNet(mini_imagenet, crop_size=85)
+
+
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     """A one-file source, and a reader that counts how often it is decoded."""

@@ -165,3 +165,10 @@ def test_crops_stay_inside_and_jitter_stays_in_range():
     assert (rows.diff()[:, 1:-1] > 0).all() and 0.49 < (rows[:, -1] - rows[:, 0]).min() < 0.55
     jittered = Augment(jitter=0.4)(ramp, Draws(0, "x", [0]))
     assert jittered.min() >= 0 and jittered.max() <= 1 and jittered.mean((2, 3, 4)).std() > 0.05
+
+
+def test_a_smaller_crop_keeps_the_scale_of_the_image():
+    ramp = torch.arange(50.0).expand(1, 100, 3, 50, 50)
+    result = Augment(crop=0.4, largest=0.4, size=20)(ramp, Draws(0, "x", [0]))
+    assert result.shape == (1, 100, 3, 20, 20) and torch.allclose(result.diff(), torch.tensor(1.0), atol=1e-4)
+    assert result.min() < 2 and result.max() > 47
