@@ -10,8 +10,9 @@ from torch import Tensor
 
 from datamodules import InputError
 from datamodules.errors import require_at_least, require_one_of
+from fewshot.muon import Muon
 
-OptimizerName = Literal["adam", "sgd"]
+OptimizerName = Literal["adam", "muon", "sgd"]
 Schedule = Literal["constant", "linear", "cosine", "halving"]
 
 
@@ -27,7 +28,7 @@ class OuterLoop:
     halve_every: int
 
     def __post_init__(self) -> None:
-        require_one_of(("adam", "sgd"), optimizer=self.optimizer)
+        require_one_of(("adam", "muon", "sgd"), optimizer=self.optimizer)
         require_one_of(("constant", "linear", "cosine", "halving"), schedule=self.schedule)
         require_at_least(0, lr=self.lr, weight_decay=self.weight_decay, warmup=self.warmup)
         require_at_least(1, halve_every=self.halve_every)
@@ -44,6 +45,8 @@ class OuterLoop:
             ]
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, self.lr)
+        if self.optimizer == "muon":
+            return Muon(groups, self.lr)
         return torch.optim.AdamW(groups, self.lr, fused=True)
 
     def rate(self, step: int, steps: float) -> float:

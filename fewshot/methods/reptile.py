@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class Reptile(InnerLoopLearner):
         network: nn.Module,
         *,
         inner_steps: int = 5,
-        inner_optimizer: OptimizerName = "sgd",
+        inner_optimizer: Literal["adam", "sgd"] = "sgd",
         gradient_weights: Sequence[float] | None = None,
         log_alignment: bool = False,
         optimizer: OptimizerName = "sgd",
