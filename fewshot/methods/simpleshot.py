@@ -36,6 +36,8 @@ class SimpleShot(EmbeddingLearner):
         network: A module that maps inputs to features.
         classes: The number of training classes. The command line takes it from the data.
         features: The size of the network's output, where the network does not state it.
+        channels: The channels of the network's output, if that is a flattened map. The classifier and μ then
+            average over its positions, so training images may be smaller than test images.
         temperature: τ, which changes the loss and the confidences but no predicted class.
         label_smoothing: Smoothing of the training labels.
     """
@@ -50,6 +52,7 @@ class SimpleShot(EmbeddingLearner):
         *,
         classes: int | None = None,
         features: int | None = None,
+        channels: int | None = None,
         temperature: float = 0.1,
         label_smoothing: float = 0.0,
         **kwargs: Any,
@@ -58,18 +61,26 @@ class SimpleShot(EmbeddingLearner):
         if not classes:
             raise InputError("SimpleShot needs the number of training `classes`, and --data.supervised_batch.")
         require_at_least(1e-9, temperature=temperature)
+        require_at_least(1, channels=channels)
         require_at_least(0, label_smoothing=label_smoothing)
-        self.temperature, self.label_smoothing = temperature, label_smoothing
-        self.classifier = nn.Linear(feature_size(network, features), classes)
+        self.channels, self.temperature, self.label_smoothing = channels, temperature, label_smoothing
+        self.classifier = nn.Linear(channels or feature_size(network, features), classes)
         self.register_buffer("centre", torch.zeros(self.classifier.in_features))
 
     def meta_loss(self, episode: Episode) -> Outcome:
         features, state = self.training_features(episode.support_x)
+        features = self._by_position(features).mean(2)
         logits = self.classifier(features)
         loss = F.cross_entropy(logits, episode.support_y, label_smoothing=self.label_smoothing)
         state["centre"] = self.centre + _CENTRE_MOMENTUM * (features.mean(0) - self.centre)
         return Outcome(loss, self.query_outcome(logits, episode.support_y).metrics, state)
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
-        means = class_means(F.normalize(support - self.centre), support_y)
-        return lambda queries: -squared_distances(F.normalize(queries - self.centre), means) / self.temperature
+        means = class_means(self._normalised(support), support_y)
+        return lambda queries: -squared_distances(self._normalised(queries), means) / self.temperature
+
+    def _normalised(self, features: Tensor) -> Tensor:
+        return F.normalize((self._by_position(features) - self.centre[:, None]).flatten(1))
+
+    def _by_position(self, features: Tensor) -> Tensor:
+        return features.unflatten(1, (self.channels, -1)) if self.channels else features[..., None]
