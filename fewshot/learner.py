@@ -44,7 +44,7 @@ class MetaLearner(Recorded, LightningModule):
         network: Any module that maps a batch of inputs to a batch of outputs.
         normalisation: Where batch norm takes a query's statistics from: the `support` set, the stored
             `running` ones, or, `transductive`, all the queries together.
-        optimizer: The outer optimiser. Adam's weight decay is decoupled.
+        optimizer: The outer optimiser. `muon` is Adam but for convolution filters. Both decouple weight decay.
         lr: The outer learning rate.
         weight_decay: Decay of the weight matrices and filters.
         schedule: How the outer rate falls over `max_steps`.

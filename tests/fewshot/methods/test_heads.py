@@ -120,6 +120,18 @@ def test_simpleshots_centre_approaches_the_mean_training_feature():
     assert_close(learner.centre, data.tasks("train").items.rows.mean(0).flatten(), rtol=0, atol=0.02)
 
 
+def test_simpleshot_with_channels_trains_on_their_means_and_compares_whole_maps_of_any_size():
+    learner = fewshot.SimpleShot(RAW, classes=3, channels=4)
+    small, y = torch.rand(6, 4, 2, 2), torch.arange(6) % 3
+    outcome = learner.meta_loss(datamodules.Episode(small, y, small[:0], y[:0]))
+    assert_close(outcome.loss, nn.functional.cross_entropy(learner.classifier(small.mean((2, 3))), y))
+    learner.centre = torch.rand(4)
+    x, queries = torch.rand(6, 4, 3, 3), torch.rand(50, 4, 3, 3)
+    support, asked = (nn.functional.normalize((part - learner.centre.view(4, 1, 1)).flatten(1)) for part in (x, queries))
+    expected = sklearn.neighbors.NearestCentroid().fit(support.numpy(), y.numpy()).predict(asked.numpy())
+    assert learner.adapt(x, y)(queries).argmax(1).tolist() == expected.tolist()
+
+
 def test_in_context_ignores_the_support_order_but_not_its_labels():
     x, y, queries, _ = subspace(shots=2)
     learner, order = fewshot.InContext(fewshot.MLP(40), outputs=5).double(), torch.randperm(10)
