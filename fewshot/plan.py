@@ -29,7 +29,7 @@ _WRONG_WHEN_BATCHED = re.compile("native_layer_norm|(native|cudnn|miopen)_batch_
 _SHORTEST_TRACED_RUN = 100
 # Rough costs and savings of compiling a trace, in seconds on two CPU cores.
 _COMPILE_START, _COMPILE_PER_OPERATION = 20.0, 0.06
-_SAVED_PER_OPERATION, _SAVED_PER_ELEMENT = 20e-6, 2e-9
+_SAVED_PER_OPERATION, _SAVED_PER_ELEMENT = 20e-6, 0.7e-9
 # Unrolled graphs beyond this take many minutes to compile.
 _MOST_OPERATIONS_COMPILED = 2000
 
