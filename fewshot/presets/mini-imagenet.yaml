@@ -28,8 +28,9 @@ mini-imagenet-incontext:
   data: {train_queries: 4, tasks_per_step: 4}
   model: {network: {filters: 32}, lr: 0.001, warmup: 0.05, heads: 2}
 mini-imagenet-simpleshot:
-  model: {lr: 0.003, weight_decay: 0.05, warmup: 0.1}
-  trainer: {max_steps: 9000, val_check_interval: 1500}
+  data: {crop_size: 48}
+  model: {channels: 64, optimizer: muon, lr: 0.008, weight_decay: 0.05, warmup: 0.02}
+  trainer: {max_steps: 7500, val_check_interval: 2500}
 mini-imagenet-maml:
   extends: [part/mini-imagenet-gradient]
 mini-imagenet-fomaml:

@@ -47,10 +47,10 @@ ROWS = {
         *(Row("omniglot", method, _ANY_WAYS, bfloat16=True) for method in ("protonet", "matching")),
         *(Row("omniglot", method, bfloat16=True) for method in ("ridge", "logistic", "simpleshot")),
         *(Row("omniglot", method, test_options=_SMALL_TEST * (method == "reptile")) for method in _FIXED_HEAD),
-        *(Row("mini-imagenet", method, bfloat16=True) for method in ("simpleshot", "protonet")),
+        *(Row("mini-imagenet", method) for method in ("simpleshot", "protonet")),
         *(Row("mini-imagenet", method, ((5, 1),), test_options=_SMALL_TEST) for method in ("maml", "reptile", "lstm")),
         *(
-            Row("mini-imagenet", method, bfloat16=True, start_from="mini-imagenet-simpleshot", options=_FINE_TUNE)
+            Row("mini-imagenet", method, start_from="mini-imagenet-simpleshot", options=_FINE_TUNE)
             for method in ("matching", "ridge")
         ),
         *(Row("sinusoid", method, ((None, 10),), seeds=5) for method in (*_FIXED_HEAD, "ridge")),
