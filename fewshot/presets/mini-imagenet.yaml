@@ -13,9 +13,9 @@ part/mini-imagenet-gradient:
 
 mini-imagenet-protonet:
   extends: [part/mini-imagenet-metric]
-  data: {train_ways: 16, train_queries: 3}
-  model: {temperature: 64.0, lr: 0.003}
-  trainer: {max_steps: 4500, val_check_interval: 500}
+  data: {train_ways: 16, train_queries: 3, crop_size: 48}
+  model: {temperature: 32.0, optimizer: muon, lr: 0.008, warmup: 0.02}
+  trainer: {max_steps: 4500, val_check_interval: 1500}
 mini-imagenet-matching:
   extends: [part/mini-imagenet-metric]
 mini-imagenet-ridge:

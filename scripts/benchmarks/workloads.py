@@ -36,7 +36,7 @@ WORKLOADS = {
         4,
     ),
     "mini-imagenet-protonet": Workload(
-        "--data.train_ways 20 --data.train_shots 1 --data.train_queries 15 --data.augment false",
+        "--data.train_ways 20 --data.train_shots 1 --data.train_queries 15 --data.augment false --model.optimizer adam",
         ("EasyFSL",),
         1,
     ),
