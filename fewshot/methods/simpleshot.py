@@ -36,8 +36,8 @@ class SimpleShot(EmbeddingLearner):
         network: A module that maps inputs to features.
         classes: The number of training classes. The command line takes it from the data.
         features: The size of the network's output, where the network does not state it.
-        channels: The channels of the network's output, if that is a flattened map. The classifier and μ then
-            average over its positions, so training images may be smaller than test images.
+        average: Where the network ends in a flattened map and states its `channels`, as Conv4 does, the
+            classifier and μ average over positions. Training images may then be smaller than test images.
         temperature: τ, which changes the loss and the confidences but no predicted class.
         label_smoothing: Smoothing of the training labels.
     """
@@ -52,7 +52,7 @@ class SimpleShot(EmbeddingLearner):
         *,
         classes: int | None = None,
         features: int | None = None,
-        channels: int | None = None,
+        average: bool = False,
         temperature: float = 0.1,
         label_smoothing: float = 0.0,
         **kwargs: Any,
@@ -61,10 +61,10 @@ class SimpleShot(EmbeddingLearner):
         if not classes:
             raise InputError("SimpleShot needs the number of training `classes`, and --data.supervised_batch.")
         require_at_least(1e-9, temperature=temperature)
-        require_at_least(1, channels=channels)
         require_at_least(0, label_smoothing=label_smoothing)
-        self.channels, self.temperature, self.label_smoothing = channels, temperature, label_smoothing
-        self.classifier = nn.Linear(channels or feature_size(network, features), classes)
+        self.temperature, self.label_smoothing = temperature, label_smoothing
+        self.channels: int | None = getattr(network, "channels", None) if average else None
+        self.classifier = nn.Linear(self.channels or feature_size(network, features), classes)
         self.register_buffer("centre", torch.zeros(self.classifier.in_features))
 
     def meta_loss(self, episode: Episode) -> Outcome:

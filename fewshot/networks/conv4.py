@@ -40,7 +40,7 @@ class Conv4(Recorded, nn.Module):
         require_one_of(("torch", "xavier"), init=init)
         channels, *sides = image_shape(input_shape, smallest=1 if strided else 16)
         height, width = (-(-side // 16) if strided else side // 16 for side in sides)
-        self.average = average
+        self.average, self.channels = average, filters
         self.features = filters if average else filters * height * width
         self.blocks = nn.ModuleList(
             ConvBlock(inputs, filters, stride=2 if strided else 1, pool=not strided)

@@ -120,14 +120,17 @@ def test_simpleshots_centre_approaches_the_mean_training_feature():
     assert_close(learner.centre, data.tasks("train").items.rows.mean(0).flatten(), rtol=0, atol=0.02)
 
 
-def test_simpleshot_with_channels_trains_on_their_means_and_compares_whole_maps_of_any_size():
-    learner = fewshot.SimpleShot(RAW, classes=3, channels=4)
+def test_simpleshot_can_train_on_channel_means_and_compare_whole_maps_of_any_size():
+    (network := nn.Flatten()).channels = 4
+    learner = fewshot.SimpleShot(network, classes=3, average=True)
     small, y = torch.rand(6, 4, 2, 2), torch.arange(6) % 3
     outcome = learner.meta_loss(datamodules.Episode(small, y, small[:0], y[:0]))
     assert_close(outcome.loss, nn.functional.cross_entropy(learner.classifier(small.mean((2, 3))), y))
     learner.centre = torch.rand(4)
     x, queries = torch.rand(6, 4, 3, 3), torch.rand(50, 4, 3, 3)
-    support, asked = (nn.functional.normalize((part - learner.centre.view(4, 1, 1)).flatten(1)) for part in (x, queries))
+    support, asked = (
+        nn.functional.normalize((part - learner.centre.view(4, 1, 1)).flatten(1)) for part in (x, queries)
+    )
     expected = sklearn.neighbors.NearestCentroid().fit(support.numpy(), y.numpy()).predict(asked.numpy())
     assert learner.adapt(x, y)(queries).argmax(1).tolist() == expected.tolist()
 
