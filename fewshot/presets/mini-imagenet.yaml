@@ -9,7 +9,13 @@ part/mini-imagenet-metric:
 
 part/mini-imagenet-gradient:
   data: {train_queries: 4, tasks_per_step: 4, val_episodes: 100}
-  model: {network: {filters: 32, head_std: 0.0}, inner_lr: 0.05, inner_steps: 1, eval_inner_steps: 3}
+  model:
+    network: {filters: 32, head_std: 0.0}
+    optimizer: muon
+    lr: 0.004
+    inner_lr: 0.05
+    inner_steps: 1
+    eval_inner_steps: 3
 
 mini-imagenet-protonet:
   extends: [part/mini-imagenet-metric]

@@ -9,7 +9,13 @@ part/omniglot-metric:
 
 part/omniglot-gradient:
   data: {train_queries: 3, tasks_per_step: 8, val_episodes: 100}
-  model: {network: {strided: true, head_std: 0.0}, inner_lr: 0.4, inner_steps: 1, eval_inner_steps: 3}
+  model:
+    network: {strided: true, head_std: 0.0}
+    optimizer: muon
+    lr: 0.005
+    inner_lr: 0.4
+    inner_steps: 1
+    eval_inner_steps: 3
 
 omniglot-protonet:
   extends: [part/omniglot-metric]
@@ -39,7 +45,6 @@ omniglot-incontext:
   model: {network: {strided: true}, lr: 0.001, warmup: 0.05, heads: 2}
 omniglot-maml:
   extends: [part/omniglot-gradient]
-  data: {tasks_per_step: 16}
   trainer: {max_steps: 2500}
 omniglot-fomaml:
   extends: [part/omniglot-gradient]
@@ -47,14 +52,13 @@ omniglot-fomaml:
 omniglot-metasgd:
   extends: [part/omniglot-gradient]
   model: {eval_inner_steps: null}
-  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-mamlpp:
   extends: [part/omniglot-gradient]
   model: {inner_steps: 2, eval_inner_steps: null}
-  trainer: {max_steps: 400, val_check_interval: 200}
+  trainer: {max_steps: 700, val_check_interval: 350}
 omniglot-anil:
   extends: [part/omniglot-gradient]
-  trainer: {max_steps: 600, val_check_interval: 300}
+  trainer: {max_steps: 1500}
 omniglot-joint:
   extends: [part/omniglot-gradient]
   model: {eval_inner_steps: 5, inner_lr: 0.1}
@@ -63,7 +67,7 @@ omniglot-lstm:
   extends: [part/omniglot-gradient]
   data: {tasks_per_step: 4}
   model: {network: {filters: 32}, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
-  trainer: {max_steps: 3000}
+  trainer: {max_steps: 2000}
 omniglot-reptile:
   data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, val_episodes: 100}
   model:

@@ -10,7 +10,7 @@ class Workload(NamedTuple):
 
 
 # The peers' batch norm is transductive, so the MAML rows ask for that too.
-_MAML = "--model.normalisation transductive --trainer.gradient_clip_val null"
+_MAML = "--model.optimizer adam --model.normalisation transductive --trainer.gradient_clip_val null"
 _RANDOM_HEAD = "--model.network.head_std null"
 WORKLOADS = {
     "sinusoid-maml": Workload(
