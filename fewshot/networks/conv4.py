@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules import InputError
@@ -22,6 +23,7 @@ class Conv4(Recorded, nn.Module):
         average: Average the last map over space, rather than flatten it.
         init: PyTorch's default, or Xavier-uniform, for the convolutions and the head.
         head_std: Draw the head's weights from a normal of this deviation instead. 0 starts MAML quickly.
+        window: Average the last map over every square of this side, so that features depend less on position.
     """
 
     def __init__(
@@ -33,15 +35,18 @@ class Conv4(Recorded, nn.Module):
         average: bool = False,
         init: Literal["torch", "xavier"] = "torch",
         head_std: float | None = None,
+        window: int = 1,
     ) -> None:
         super().__init__()
-        require_at_least(1, filters=filters, outputs=outputs)
+        require_at_least(1, filters=filters, outputs=outputs, window=window)
         require_at_least(0, head_std=head_std)
         require_one_of(("torch", "xavier"), init=init)
         channels, *sides = image_shape(input_shape, smallest=1 if strided else 16)
         height, width = (-(-side // 16) if strided else side // 16 for side in sides)
-        self.average, self.channels = average, filters
-        self.features = filters if average else filters * height * width
+        if window > min(height, width):
+            raise InputError(f"window is {window}, but the last map is only {height}×{width}.")
+        self.average, self.window, self.channels = average, window, filters
+        self.features = filters if average else filters * (height - window + 1) * (width - window + 1)
         self.blocks = nn.ModuleList(
             ConvBlock(inputs, filters, stride=2 if strided else 1, pool=not strided)
             for inputs in (channels, filters, filters, filters)
@@ -58,6 +63,8 @@ class Conv4(Recorded, nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
             x = block(x).relu()
+        if self.window > 1:
+            x = F.avg_pool2d(x, self.window, stride=1)
         return self.head(x.mean((2, 3)) if self.average else x.flatten(1))
 
 

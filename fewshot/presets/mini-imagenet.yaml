@@ -35,7 +35,7 @@ mini-imagenet-incontext:
   model: {network: {filters: 32}, lr: 0.001, warmup: 0.05, heads: 2}
 mini-imagenet-simpleshot:
   data: {crop_size: 48}
-  model: {average: true, optimizer: muon, lr: 0.008, weight_decay: 0.05, warmup: 0.02}
+  model: {network: {window: 3}, average: true, optimizer: muon, lr: 0.008, weight_decay: 0.05, warmup: 0.02}
   trainer: {max_steps: 7500, val_check_interval: 2500}
 mini-imagenet-maml:
   extends: [part/mini-imagenet-gradient]

@@ -135,6 +135,16 @@ def test_simpleshot_can_train_on_channel_means_and_compare_whole_maps_of_any_siz
     assert learner.adapt(x, y)(queries).argmax(1).tolist() == expected.tolist()
 
 
+def test_conv4s_window_averages_neighbouring_features():
+    plain, smooth = (fewshot.Conv4((1, 48, 64), filters=2, window=window) for window in (1, 2))
+    smooth.load_state_dict(plain.state_dict())
+    x = torch.rand(3, 1, 48, 64)
+    expected = plain(x).view(3, 2, 3, 4).unfold(2, 2, 1).unfold(3, 2, 1).mean((4, 5))
+    assert_close(smooth(x), expected.reshape(3, smooth.features))
+    with pytest.raises(datamodules.InputError, match="3×4"):
+        fewshot.Conv4((1, 48, 64), window=4)
+
+
 def test_in_context_ignores_the_support_order_but_not_its_labels():
     x, y, queries, _ = subspace(shots=2)
     learner, order = fewshot.InContext(fewshot.MLP(40), outputs=5).double(), torch.randperm(10)
