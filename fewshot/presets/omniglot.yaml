@@ -42,7 +42,7 @@ omniglot-simpleshot:
   trainer: {max_steps: 1300, val_check_interval: 650}
 omniglot-incontext:
   data: {train_queries: 3, tasks_per_step: 8}
-  model: {network: {strided: true}, lr: 0.001, warmup: 0.05, heads: 2}
+  model: {network: {strided: true}, optimizer: muon, lr: 0.002, warmup: 0.05, heads: 2}
 omniglot-maml:
   extends: [part/omniglot-gradient]
   trainer: {max_steps: 2500}
@@ -61,7 +61,7 @@ omniglot-anil:
   trainer: {max_steps: 1500}
 omniglot-joint:
   extends: [part/omniglot-gradient]
-  model: {eval_inner_steps: 5, inner_lr: 0.1}
+  model: {optimizer: adam, lr: 0.003, eval_inner_steps: 5, inner_lr: 0.1}
   trainer: {max_steps: 200}
 omniglot-lstm:
   extends: [part/omniglot-gradient]
