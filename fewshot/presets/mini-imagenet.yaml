@@ -8,7 +8,7 @@ part/mini-imagenet-metric:
   model: {warmup: 0.05, weight_decay: 0.05}
 
 part/mini-imagenet-gradient:
-  data: {train_queries: 4, tasks_per_step: 4, val_episodes: 100}
+  data: {train_queries: 4, tasks_per_step: 4, val_episodes: 60}
   model:
     network: {filters: 32, head_std: 0.0}
     optimizer: muon
@@ -39,6 +39,7 @@ mini-imagenet-simpleshot:
   trainer: {max_steps: 7500, val_check_interval: 2500}
 mini-imagenet-maml:
   extends: [part/mini-imagenet-gradient]
+  trainer: {max_steps: 900, val_check_interval: 300}
 mini-imagenet-fomaml:
   extends: [part/mini-imagenet-gradient]
 mini-imagenet-metasgd:
@@ -56,6 +57,7 @@ mini-imagenet-joint:
 mini-imagenet-lstm:
   extends: [part/mini-imagenet-gradient]
   model: {inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
+  trainer: {max_steps: 750, val_check_interval: 250}
 mini-imagenet-reptile:
   data: {train_shots: 15, train_queries: 0, tasks_per_step: 1, val_episodes: 50, augment: false}
   model:

@@ -48,7 +48,7 @@ omniglot-maml:
   trainer: {max_steps: 2500}
 omniglot-fomaml:
   extends: [part/omniglot-gradient]
-  trainer: {max_steps: 600, val_check_interval: 300}
+  model: {inner_lr: 0.05, inner_steps: 3, eval_inner_steps: 5}
 omniglot-metasgd:
   extends: [part/omniglot-gradient]
   model: {eval_inner_steps: null}
