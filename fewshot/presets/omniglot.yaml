@@ -69,15 +69,15 @@ omniglot-lstm:
   model: {network: {filters: 32}, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
   trainer: {max_steps: 2000}
 omniglot-reptile:
-  data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, val_episodes: 100}
+  data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, val_episodes: 150}
   model:
     network: {strided: true}
-    inner_optimizer: adam
-    inner_lr: 0.003
+    inner_lr: 0.2
     inner_steps: 5
     inner_batch: 10
-    eval_inner_steps: 30
+    eval_inner_steps: 8
     eval_inner_batch: 5
-    lr: 1.0
+    optimizer: muon
+    lr: 0.005
     schedule: linear
-  trainer: {max_steps: 8000}
+  trainer: {max_steps: 8000, val_check_interval: 1000}

@@ -41,7 +41,8 @@ WORKLOADS = {
         1,
     ),
     "omniglot-reptile": Workload(
-        "--data.tasks_per_step 5 --data.train_shots 10 --model.inner_steps 5 --model.inner_batch 10",
+        "--data.tasks_per_step 5 --data.train_shots 10 --model.inner_steps 5 --model.inner_batch 10 "
+        "--model.inner_optimizer adam --model.inner_lr 0.003 --model.optimizer sgd --model.lr 1",
         ("plain loop",),
         10,
     ),

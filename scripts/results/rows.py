@@ -46,7 +46,7 @@ ROWS = {
     for row in (
         *(Row("omniglot", method, _ANY_WAYS, bfloat16=True) for method in ("protonet", "matching")),
         *(Row("omniglot", method, bfloat16=True) for method in ("ridge", "logistic", "simpleshot")),
-        *(Row("omniglot", method, test_options=_SMALL_TEST * (method in ("reptile", "lstm"))) for method in _FIXED_HEAD),
+        *(Row("omniglot", method, test_options=_SMALL_TEST * (method == "lstm")) for method in _FIXED_HEAD),
         *(Row("mini-imagenet", method) for method in ("simpleshot", "protonet")),
         *(Row("mini-imagenet", method, ((5, 1),), test_options=_SMALL_TEST) for method in ("maml", "reptile", "lstm")),
         *(
