@@ -57,16 +57,17 @@ mini-imagenet-joint:
 mini-imagenet-lstm:
   extends: [part/mini-imagenet-gradient]
   model: {inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
-  trainer: {max_steps: 750, val_check_interval: 250}
+  trainer: {max_steps: 600, val_check_interval: 200}
 mini-imagenet-reptile:
   data: {train_shots: 15, train_queries: 0, tasks_per_step: 1, val_episodes: 50, augment: false}
   model:
     network: {filters: 32}
-    inner_optimizer: adam
-    inner_lr: 0.001
+    inner_lr: 0.02
     inner_steps: 8
     inner_batch: 10
-    eval_inner_steps: 50
+    eval_inner_steps: 8
     eval_inner_batch: 5
-    lr: 0.5
+    optimizer: muon
+    lr: 0.003
     schedule: linear
+  trainer: {max_steps: 1200, val_check_interval: 400}

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -103,18 +104,19 @@ def easyfsl(network: nn.Module, learner: Any) -> Step:
 
 def reptile_loop(network: nn.Module, learner: Any) -> Step:
     fast = copy.deepcopy(network)
-    adam = torch.optim.Adam(fast.parameters(), learner.inner_lr, betas=(0.0, 0.999), fused=True)
+    rule = partial(torch.optim.Adam, betas=(0.0, 0.999)) if learner.inner_optimizer == "adam" else torch.optim.SGD
+    inner = rule(fast.parameters(), learner.inner_lr, fused=True)
 
     def step(episodes: Episode) -> list[Tensor]:
-        fresh, losses = not adam.state, []
+        fresh, losses = not inner.state, []
         for x, y, query_x, query_y in _tasks(episodes):
             fast.load_state_dict(network.state_dict())
             if fresh:  # Only on the first step, where the gradients are compared; later the moments carry on.
-                adam.state.clear()
+                inner.state.clear()
             for batch_x, batch_y in islice(learner.mini_batches(x, y), learner.inner_steps):
-                adam.zero_grad()
+                inner.zero_grad()
                 learner.loss(fast(batch_x), batch_y).backward()
-                adam.step()
+                inner.step()
             for start, end in zip(network.parameters(), fast.parameters(), strict=True):
                 move = (start.detach() - end.detach()) / len(episodes.support_x)
                 start.grad = move if start.grad is None else start.grad.add_(move)

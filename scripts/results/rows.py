@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
 _ANY_WAYS = ((5, 1), (5, 5), (20, 1), (20, 5))
 _FIXED_HEAD = ("maml", "fomaml", "metasgd", "mamlpp", "anil", "reptile", "lstm", "incontext", "joint")
-_FINE_TUNE = "--model.lr 0.0003 --trainer.max_steps 400 --trainer.val_check_interval 200"
+_FINE_TUNE = "--data.crop_size 48 --model.network.window 3 --model.lr 0.001 --trainer.max_steps 250"
 _SMALL_TEST = "--data.test_episodes 600 --data.queries 5"
 ROWS = {
     row.preset: row
@@ -49,10 +49,7 @@ ROWS = {
         *(Row("omniglot", method, test_options=_SMALL_TEST * (method == "lstm")) for method in _FIXED_HEAD),
         *(Row("mini-imagenet", method) for method in ("simpleshot", "protonet")),
         *(Row("mini-imagenet", method, ((5, 1),), test_options=_SMALL_TEST) for method in ("maml", "reptile", "lstm")),
-        *(
-            Row("mini-imagenet", method, start_from="mini-imagenet-simpleshot", options=_FINE_TUNE)
-            for method in ("matching", "ridge")
-        ),
+        Row("mini-imagenet", "matching", start_from="mini-imagenet-simpleshot", options=_FINE_TUNE),
         *(Row("sinusoid", method, ((None, 10),), seeds=5) for method in (*_FIXED_HEAD, "ridge")),
     )
 }
