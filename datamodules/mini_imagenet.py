@@ -29,8 +29,8 @@ class MiniImageNet(EpisodicDataModule):
     Args:
         root: A folder with the data in any usual layout. It may be read-only.
         augment: Crop, flip and colour-jitter training images.
-        crop_size: The side of augmented training images. Smaller ones train faster; evaluation stays at 84.
-            The method must take images of any size.
+        crop_size: The side of training images, from 16 to 84, when `augment` is on. Smaller ones train faster,
+            and evaluation stays at 84. The method must take images of any size.
         download: Fetch the pickles into the cache folder if `root` holds no data.
     """
 

@@ -35,7 +35,10 @@ def _try_one_episode(learner: "MetaLearner", data: EpisodicDataModule, split: Sp
             elif learner.meta_loss(episode).loss.isnan() and not len(episode.query_x):
                 raise InputError(f"{name} learns from queries: raise --data.train_queries.")
     except (RuntimeError, IndexError) as error:
+        shape = tuple(episode.support_x.shape[1:])
+        cropped = split == "train" and shape != data.dimensions().input_shape
+        advice = "Raise --data.crop_size to the images' own size" if cropped else "Match the network to the data"
         raise InputError(
-            f"{name} cannot run on the {split} split's inputs, of shape {tuple(episode.support_x.shape[1:])}"
-            f" with {data.size(split).ways or 'no'} classes. Match the network to the data. ({error})"
+            f"{name} cannot run on the {split} split's inputs, of shape {shape}"
+            f" with {data.size(split).ways or 'no'} classes. {advice}. ({error})"
         ) from error

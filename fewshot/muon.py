@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024) for convolution filters, and AdamW for every other weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,13 +15,17 @@ _ADAM_SIZE = 0.2
 class Muon(torch.optim.AdamW):
     """`torch.optim.Muon` takes only matrices, and works in bfloat16, which most CPUs emulate."""
 
+    def __init__(self, params: Iterable[Any], filters: Iterable[Tensor], **options: Any) -> None:
+        super().__init__(params, **options)
+        self.filters = set(filters)
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         taken = {}
         for group in self.param_groups:
-            for weight in (w for w in group["params"] if w.ndim == 4 and w.grad is not None):
+            for weight in (w for w in group["params"] if w in self.filters and w.grad is not None):
                 # AdamW's loader expects a step count in every state.
                 state = self.state[weight] = self.state[weight] or {"step": 0.0, "momentum": torch.zeros_like(weight)}
                 state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)

@@ -46,7 +46,7 @@ class OuterLoop:
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, self.lr)
         if self.optimizer == "muon":
-            return Muon(groups, self.lr)
+            return Muon(groups, (w for w in decayed if w.ndim == 4), lr=self.lr)
         return torch.optim.AdamW(groups, self.lr, fused=True)
 
     def rate(self, step: int, steps: float) -> float:

@@ -58,6 +58,11 @@ def _written_by(node: Node) -> list[Node]:
 
 def _storage(node: Node) -> Node:
     """The node that made the memory which this one's result may share."""
-    while node.target in (getitem, aten._unsafe_view.default) or _writes(node) or getattr(node.target, "is_view", 0):
+    while node.target is getitem or _writes(node) or _is_view(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def _is_view(node: Node) -> bool:
+    # The `unsafe` operations, such as a GRU's split, are views that their schemas do not declare.
+    return isinstance(node.target, torch._ops.OpOverload) and (node.target.is_view or "unsafe" in node.target.name())

@@ -6,6 +6,7 @@ A method that scores under its published figure because of a fault in the fast p
 import argparse
 import copy
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from benchmarks import peers
 from lightning import Callback, Trainer
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch import Tensor, nn
+from torch import Tensor
 
 import fewshot.cli
 from datamodules import Batch, Episode
@@ -31,7 +32,7 @@ PEERS = {"MAML": "learn2learn", "FOMAML": "learn2learn", "Reptile": "plain loop"
 WINDOW = 10
 
 
-def stock_layers(learner: Any) -> tuple[nn.Module, peers.Step]:
+def stock_layers(learner: Any) -> tuple[fewshot.MetaLearner, peers.Step]:
     """For a method with no peer: its own equations, one task at a time, in stock layers and plain autograd."""
     twin = copy.deepcopy(learner, {id(learner.trainer): None})
     for block in twin.modules():
@@ -61,14 +62,17 @@ class Twin(Callback):
         if peer := PEERS.get(type(learner).__name__):
             module = peers.stock_network(learner.network)
             self.name, self.step = peer, peers.PEERS[peer](module, learner)
+            weights = list(module.parameters())
+            self.optimizer = learner.outer_loop.build(weights, decayed=[w for w in weights if w.ndim > 1])
         else:
             self.name, (module, self.step) = "stock layers", stock_layers(learner)
-        self.optimizer = learner.outer_loop.build(list(module.parameters()))
+            self.optimizer = module.configure_optimizers()
 
     def on_train_batch_end(self, trainer: Trainer, learner: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
         self.optimizer.zero_grad()
         self.losses.append(torch.stack(self.step(batch.episodes)).mean().item())
-        self.optimizer.param_groups[0]["lr"] = trainer.optimizers[0].param_groups[0]["lr"]
+        for group in self.optimizer.param_groups:
+            group["lr"] = trainer.optimizers[0].param_groups[0]["lr"]
         self.optimizer.step()
 
 
@@ -97,6 +101,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 1 or options.steps % WINDOW:
         parser.error(f"--steps must be a positive multiple of {WINDOW}.")
+    if not find_spec("learn2learn"):
+        parser.error("learn2learn is missing. Run scripts/install_learn2learn.sh.")
     columns = min(4, len(options.presets))
     lines, rows = -(-len(options.presets) // columns), []
     figure = Figure(figsize=(3 * columns, 2.6 * lines), layout="constrained")

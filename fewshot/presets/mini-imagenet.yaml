@@ -8,14 +8,8 @@ part/mini-imagenet-metric:
   model: {warmup: 0.05, weight_decay: 0.05}
 
 part/mini-imagenet-gradient:
-  data: {train_queries: 4, tasks_per_step: 4, val_episodes: 60}
-  model:
-    network: {filters: 32, head_std: 0.0}
-    optimizer: muon
-    lr: 0.004
-    inner_lr: 0.05
-    inner_steps: 1
-    eval_inner_steps: 3
+  data: {train_queries: 4, tasks_per_step: 4, val_episodes: 100}
+  model: {network: {filters: 32, head_std: 0.0}, inner_lr: 0.05, inner_steps: 1, eval_inner_steps: 3}
 
 mini-imagenet-protonet:
   extends: [part/mini-imagenet-metric]
@@ -39,6 +33,8 @@ mini-imagenet-simpleshot:
   trainer: {max_steps: 7500, val_check_interval: 2500}
 mini-imagenet-maml:
   extends: [part/mini-imagenet-gradient]
+  data: {val_episodes: 60}
+  model: {optimizer: muon, lr: 0.004}
   trainer: {max_steps: 900, val_check_interval: 300}
 mini-imagenet-fomaml:
   extends: [part/mini-imagenet-gradient]
@@ -56,7 +52,8 @@ mini-imagenet-joint:
   trainer: {max_steps: 500}
 mini-imagenet-lstm:
   extends: [part/mini-imagenet-gradient]
-  model: {inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
+  data: {val_episodes: 60}
+  model: {optimizer: muon, lr: 0.004, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
   trainer: {max_steps: 600, val_check_interval: 200}
 mini-imagenet-reptile:
   data: {train_shots: 15, train_queries: 0, tasks_per_step: 1, val_episodes: 50, augment: false}

@@ -9,13 +9,10 @@ part/omniglot-metric:
 
 part/omniglot-gradient:
   data: {train_queries: 3, tasks_per_step: 8, val_episodes: 100}
-  model:
-    network: {strided: true, head_std: 0.0}
-    optimizer: muon
-    lr: 0.005
-    inner_lr: 0.4
-    inner_steps: 1
-    eval_inner_steps: 3
+  model: {network: {strided: true, head_std: 0.0}, inner_lr: 0.4, inner_steps: 1, eval_inner_steps: 3}
+
+part/omniglot-muon:
+  model: {optimizer: muon, lr: 0.005}
 
 omniglot-protonet:
   extends: [part/omniglot-metric]
@@ -44,31 +41,33 @@ omniglot-incontext:
   data: {train_queries: 3, tasks_per_step: 8}
   model: {network: {strided: true}, optimizer: muon, lr: 0.002, warmup: 0.05, heads: 2}
 omniglot-maml:
-  extends: [part/omniglot-gradient]
+  extends: [part/omniglot-gradient, part/omniglot-muon]
   trainer: {max_steps: 2500}
 omniglot-fomaml:
-  extends: [part/omniglot-gradient]
+  extends: [part/omniglot-gradient, part/omniglot-muon]
   model: {inner_lr: 0.05, inner_steps: 3, eval_inner_steps: 5}
 omniglot-metasgd:
   extends: [part/omniglot-gradient]
   model: {eval_inner_steps: null}
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-mamlpp:
   extends: [part/omniglot-gradient]
   model: {inner_steps: 2, eval_inner_steps: null}
-  trainer: {max_steps: 700, val_check_interval: 350}
+  trainer: {max_steps: 400, val_check_interval: 200}
 omniglot-anil:
   extends: [part/omniglot-gradient]
-  trainer: {max_steps: 1500}
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-joint:
   extends: [part/omniglot-gradient]
-  model: {optimizer: adam, lr: 0.003, eval_inner_steps: 5, inner_lr: 0.1}
+  model: {eval_inner_steps: 5, inner_lr: 0.1}
   trainer: {max_steps: 200}
 omniglot-lstm:
-  extends: [part/omniglot-gradient]
+  extends: [part/omniglot-gradient, part/omniglot-muon]
   data: {tasks_per_step: 4}
   model: {network: {filters: 32}, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
   trainer: {max_steps: 2000}
 omniglot-reptile:
+  extends: [part/omniglot-muon]
   data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, val_episodes: 150}
   model:
     network: {strided: true}
@@ -77,7 +76,5 @@ omniglot-reptile:
     inner_batch: 10
     eval_inner_steps: 8
     eval_inner_batch: 5
-    optimizer: muon
-    lr: 0.005
     schedule: linear
   trainer: {max_steps: 8000, val_check_interval: 1000}

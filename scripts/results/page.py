@@ -33,7 +33,7 @@ def _cost(row: Row, results: list[Result]) -> list[str]:
     if before := training["pretraining"]:
         steps += f", after {before['steps']:,} of {before['method']}"
         minutes += f" + {before['seconds'] / 60:.1f}"
-        options += ["--init_from", f"runs/{row.start_from}"]
+        options += ["--init_from", f"runs/reproduce/{row.start_from}-seed0"]
     return [steps, f"{minutes} min, {training['hardware']}", " ".join(options)]
 
 

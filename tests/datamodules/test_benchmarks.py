@@ -17,6 +17,7 @@ import torch
 from PIL import Image
 
 import datamodules
+import fewshot
 from datamodules import InputError, MiniImageNet, Omniglot
 from datamodules.cache import cached_images
 from datamodules.episode import SPLITS
@@ -172,6 +173,8 @@ def test_only_training_images_take_the_crop_size(mini_imagenet):
     assert data.episode("val", 0).query_x.shape[1:] == data.dimensions().input_shape == (3, 84, 84)
     with pytest.raises(InputError, match="crop_size"):
         MiniImageNet(mini_imagenet, crop_size=85)
+    with pytest.raises(InputError, match=r"Raise --data\.crop_size"):
+        fewshot.MAML(fewshot.Conv4((3, 84, 84), 5, filters=2)).check(data, "fit")
 
 
 @pytest.fixture

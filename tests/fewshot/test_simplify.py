@@ -43,6 +43,8 @@ def read_around_a_change(x):
         changed_copy,
         changed_twin,
         read_around_a_change,
+        lambda x: (x + 1).unsafe_chunk(3)[0].mul_(2) + (x + 1).unsafe_chunk(3)[0].mul_(2),
+        lambda x: torch.gru_cell(x, x.sin(), *[x.repeat(3, 1)] * 2) + torch.gru_cell(x, x, *[x.repeat(3, 1)] * 2),
         lambda x: torch.rand_like(x) - torch.rand_like(x),
         lambda x: x.long() * 1.0,
         lambda x: (x.long() + 2) + (x.long() + 2.0),
