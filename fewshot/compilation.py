@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from fewshot.simplify import simplify
+from fewshot.simplify import loosen_views, simplify
 
 
 def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: bool) -> tuple[Callable[..., Any], bool]:
@@ -47,13 +47,15 @@ def _compiled(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     # These imports take seconds, which only compiled runs should pay.
     from torch._inductor import compile as inductor
     from torch._inductor.cpp_builder import get_cpp_compiler
-    from torch._inductor.exc import InductorError, InvalidCxxCompiler
 
+    loose = copy.deepcopy(graph)
+    loosen_views(loose.graph)
+    loose.recompile()
     try:
         if not inputs[0].is_cuda:
             get_cpp_compiler()  # Inductor itself would notice only after most of its work.
-        return inductor(copy.deepcopy(graph), inputs, {"triton.cudagraphs": inputs[0].is_cuda})
-    except (InductorError, InvalidCxxCompiler) as error:
-        cause = str(error).strip().splitlines()[0]
+        return inductor(loose, inputs, {"triton.cudagraphs": inputs[0].is_cuda})
+    except Exception as error:  # Whatever stops the compiler, the trace is still right.
+        cause = str(error).strip().partition("\n")[0]
         warnings.warn(f"The step could not be compiled, so it runs as a trace. ({cause})", stacklevel=2)
         return graph

@@ -25,6 +25,16 @@ def simplify(graph: Graph) -> None:
     graph.eliminate_dead_code()
 
 
+def loosen_views(graph: Graph) -> None:
+    """Let a view copy, unless its memory is written later. A compiler's layouts may allow no view."""
+    written: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if _writes(node):
+            written |= set(map(_storage, _written_by(node)))
+        elif node.target in (aten.view.default, aten._unsafe_view.default) and _storage(node) not in written:
+            node.target = aten.reshape.default
+
+
 def _unchanged_input(node: Node) -> Node | None:
     same = None
     if node.target in _ALIASES or (node.target in _IDLE_AT_ONE and node.args[1] == 1):
