@@ -145,6 +145,11 @@ class InnerLoopLearner(MetaLearner):
             *found, value = gradients_and_loss(loss, inputs, len(adapting), differentiable=differentiable)
         return dict(zip(adapting, found, strict=True)), value
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether training saves memory by computing its later inner steps twice."""
+        return self.second_order and self.inner_steps > STEPS_KEPT_IN_MEMORY
+
     def _check_head(self, support_x: Tensor, support_y: Tensor) -> None:
         if support_y.is_floating_point():
             return

@@ -30,8 +30,8 @@ _SHORTEST_TRACED_RUN = 100
 # Rough costs and savings of compiling a trace, in seconds on two CPU cores.
 _COMPILE_START, _COMPILE_PER_OPERATION = 20.0, 0.06
 _SAVED_PER_OPERATION, _SAVED_PER_ELEMENT = 20e-6, 0.7e-9
-# Unrolled graphs beyond this take many minutes to compile.
-_MOST_OPERATIONS_COMPILED = 2000
+# Recording takes memory and time for every operation, and compiling many more takes many minutes.
+_MOST_OPERATIONS_TRACED = 2000
 
 
 class Plan(NamedTuple):
@@ -65,15 +65,16 @@ def choose_plan(
     small = size <= (_LARGEST_TASK_BATCHED_ON_CPU if device == "cpu" else _CHUNK_SIZE["cpu"])
     chunk = tasks_per_chunk or (max(1, _CHUNK_SIZE.get(device, _CHUNK_SIZE["cpu"]) // size) if small else 1)
     may_trace = compile is None and device == "cpu" and steps >= _SHORTEST_TRACED_RUN and _is_static(learner)
+    may_trace = may_trace and not getattr(learner, "recomputes", False)  # Recording would undo the saving.
     if chunk == 1 and not (compile or may_trace):
         return Plan(device=device)
     if (operations := _batched_operations(learner, task, batch)) is None:
         return Plan(device=device)
-    if not may_trace:
+    if not may_trace or operations > _MOST_OPERATIONS_TRACED:
         return Plan(chunk, "compiled" if compile else "eager", device)
     saved = steps * (operations * _SAVED_PER_OPERATION + batch.total * size * _SAVED_PER_ELEMENT)
     repays = saved > _COMPILE_START + operations * _COMPILE_PER_OPERATION
-    return Plan(chunk, "compiled" if small and repays and operations <= _MOST_OPERATIONS_COMPILED else "traced")
+    return Plan(chunk, "compiled" if small and repays else "traced")
 
 
 def _is_static(learner: nn.Module) -> bool:

@@ -215,6 +215,20 @@ def test_dropout_follows_the_episode_also_through_recomputed_steps(monkeypatch):
     assert_close(flat(whole), flat(first) + flat(second))
 
 
+@pytest.mark.parametrize(
+    ("method", "inner_steps", "mode"),
+    [
+        (fewshot.MAML, 5, "traced"),
+        (fewshot.MAML, 6, "eager"),
+        (fewshot.FOMAML, 6, "traced"),
+        (fewshot.FOMAML, 150, "eager"),
+    ],
+)
+def test_a_long_inner_loop_is_not_traced(method, inner_steps, mode):
+    learner, batch = method(fewshot.MLP(1, 1), inner_steps=inner_steps), datamodules.Sinusoid().train_dataloader()[0]
+    assert choose_plan(learner, lambda e: as_tensors(learner.meta_loss, e), batch, 200).mode == mode
+
+
 def test_only_a_long_run_of_known_code_is_traced_or_compiled():
     def mode(network, steps, compile=None):
         learner, batch = fewshot.MAML(network), datamodules.Sinusoid().train_dataloader()[0]
