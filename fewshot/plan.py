@@ -29,7 +29,7 @@ _WRONG_WHEN_BATCHED = re.compile("native_layer_norm|(native|cudnn|miopen)_batch_
 _SHORTEST_TRACED_RUN = 100
 # Rough costs and savings of compiling a trace, in seconds on two CPU cores.
 _COMPILE_START, _COMPILE_PER_OPERATION = 20.0, 0.06
-_SAVED_PER_OPERATION, _SAVED_PER_ELEMENT = 20e-6, 0.7e-9
+_SAVED_PER_OPERATION = 20e-6
 # Recording takes memory and time for every operation, and compiling many more takes many minutes.
 _MOST_OPERATIONS_TRACED = 2000
 
@@ -70,11 +70,12 @@ def choose_plan(
         return Plan(device=device)
     if (operations := _batched_operations(learner, task, batch)) is None:
         return Plan(device=device)
-    if not may_trace or operations > _MOST_OPERATIONS_TRACED:
+    if not may_trace or len(operations) > _MOST_OPERATIONS_TRACED:
         return Plan(chunk, "compiled" if compile else "eager", device)
-    saved = steps * (operations * _SAVED_PER_OPERATION + batch.total * size * _SAVED_PER_ELEMENT)
-    repays = saved > _COMPILE_START + operations * _COMPILE_PER_OPERATION
-    return Plan(chunk, "compiled" if small and repays else "traced")
+    repays = len(operations) * (steps * _SAVED_PER_OPERATION - _COMPILE_PER_OPERATION) > _COMPILE_START
+    # Compiled, a convolutional step is faster on some CPUs and much slower on others.
+    convolves = any("convolution" in name for name in operations)
+    return Plan(chunk, "compiled" if small and repays and not convolves else "traced")
 
 
 def _is_static(learner: nn.Module) -> bool:
@@ -97,8 +98,8 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _batched_operations(learner: nn.Module, task: Callable[[Episode], Any], batch: Batch) -> int | None:
-    """How many operations the task runs under `vmap`, or `None` if it cannot.
+def _batched_operations(learner: nn.Module, task: Callable[[Episode], Any], batch: Batch) -> list[str] | None:
+    """The operations that the task runs under `vmap`, or `None` if it cannot.
 
     `vmap` refuses dropout, branches on data and some layers. A real fault shows again in the loop.
     """
@@ -112,4 +113,4 @@ def _batched_operations(learner: nn.Module, task: Callable[[Episode], Any], batc
     twice = learner.second_order and torch.is_grad_enabled()
     if twice and any(map(_WRONG_WHEN_BATCHED.search, recorder.operations)):
         return None
-    return len(recorder.operations)
+    return recorder.operations

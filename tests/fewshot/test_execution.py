@@ -229,6 +229,11 @@ def test_a_long_inner_loop_is_not_traced(method, inner_steps, mode):
     assert choose_plan(learner, lambda e: as_tensors(learner.meta_loss, e), batch, 200).mode == mode
 
 
+def test_convolutions_are_not_compiled_unasked():
+    learner, batch = fewshot.MAML(conv(3)), Patterns().train_dataloader()[0]
+    assert choose_plan(learner, lambda e: as_tensors(learner.meta_loss, e), batch, 10**6).mode == "traced"
+
+
 def test_only_a_long_run_of_known_code_is_traced_or_compiled():
     def mode(network, steps, compile=None):
         learner, batch = fewshot.MAML(network), datamodules.Sinusoid().train_dataloader()[0]
