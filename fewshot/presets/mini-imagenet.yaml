@@ -59,12 +59,11 @@ mini-imagenet-reptile:
   data: {train_shots: 15, train_queries: 0, tasks_per_step: 1, val_episodes: 50, augment: false}
   model:
     network: {filters: 32}
-    inner_lr: 0.02
+    inner_optimizer: adam
+    inner_lr: 0.001
     inner_steps: 8
     inner_batch: 10
-    eval_inner_steps: 8
+    eval_inner_steps: 50
     eval_inner_batch: 5
-    optimizer: muon
-    lr: 0.003
+    lr: 0.5
     schedule: linear
-  trainer: {max_steps: 1200, val_check_interval: 400}

@@ -114,7 +114,7 @@ def accuracy_against_time() -> Figure:
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
         if axes.lines:
-            axes.legend(frameon=False, fontsize=8, ncols=2, loc="lower right")
+            axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 
 
