@@ -68,11 +68,12 @@ def test_an_interrupted_run_ends_on_identical_weights(options, cli, omniglot, mo
     for step, name in ((2, "SIGTERM"), (3, "SIGINT"), (4, "SIGUSR1")):
         monkeypatch.setenv("SIGNAL_AT", f"{step} {name}")
         assert cli(f"{fit} cut") == UNFINISHED and stored("cut")["global_step"] == step
+        time.sleep(1)  # TensorBoard orders event files by names that hold whole seconds.
     monkeypatch.setenv("SIGNAL_AT", "8 crash")
     with pytest.raises(KeyError):
         cli(f"{fit} cut")
     assert stored("cut")["global_step"] == 6
-    time.sleep(1)  # TensorBoard orders event files by names that hold whole seconds.
+    time.sleep(1)
     assert cli(f"{fit} cut") == 0
     assert_same_run("whole", "cut")
     assert curve("cut") == curve("whole")
