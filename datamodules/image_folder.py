@@ -17,6 +17,7 @@ from datamodules.episode import SPLITS, Split
 from datamodules.errors import InputError
 from datamodules.images import ImageFormat, class_folders, visible
 from datamodules.items import Ids
+from datamodules.names import folded
 from datamodules.splitting import Splitter
 
 _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -81,7 +82,7 @@ class ImageFolder(EpisodicDataModule):
             raise InputError(f"{self.root} has split folders, but no {missing}/. Give it classes of its own.")
         classes = {split: class_folders(folders[split]) for split in SPLITS}
         for a, b in combinations(SPLITS, 2):
-            if shared := {name.casefold() for name in classes[a]} & {name.casefold() for name in classes[b]}:
+            if shared := set(map(folded, classes[a])) & set(map(folded, classes[b])):
                 raise InputError(
                     f"{folders[a]} and {folders[b]} share {len(shared)} class(es), such as {min(shared)!r}. "
                     "Few-shot splits must have different classes. To have them split for you, point "

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from datamodules.cache import Pixels
 from datamodules.errors import InputError
+from datamodules.names import require_one_encoding
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 # HEIC cannot be read, but is listed so that such photographs are reported rather than passed over.
@@ -120,6 +121,7 @@ def class_folders(folder: Path) -> dict[str, list[Path]]:
     classes = {path.name: list(image_files(path)) for path in visible(folder, "*/")}
     if len(classes) < 2:
         raise InputError(f"{folder} needs a subfolder of images for each of two or more classes.")
+    require_one_encoding(classes, folder)
     for name in (name for name, files in classes.items() if not files):
         raise InputError(f"The class folder {folder / name} holds no images. Add some, or remove it.")
     return classes

@@ -16,6 +16,7 @@ from datamodules.classes import ClassTasks, rows_by_class
 from datamodules.episode import Episode, EpisodeSize, Split
 from datamodules.errors import InputError
 from datamodules.items import ArrayItems, Ids
+from datamodules.names import folded
 from datamodules.randomness import Draws
 from datamodules.splitting import Splitter
 from datamodules.tasks import digest_of
@@ -121,8 +122,8 @@ class Table(EpisodicDataModule):
         self.features, self.min_rows, self.exact_labels = features, min_rows, exact_labels
         self.encoding, self.decimal = encoding, decimal
         self.splitter = Splitter(split_seed, val_classes, test_classes)
-        answers = {name.casefold() for name in (self.group, target) if name}
-        if len(answers) < 1 + bool(target) or answers & {name.casefold() for name in features or ()}:
+        answers = {folded(name) for name in (self.group, target) if name}
+        if len(answers) < 1 + bool(target) or answers & set(map(folded, features or ())):
             raise InputError("A column can be only one of the label, the task, the target and a feature.")
 
     def preprocessing(self) -> dict[str, Any]:

@@ -12,15 +12,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from datamodules.errors import InputError
+from datamodules.names import folded, require_one_encoding, respelling
 
 MAX_BYTES = 2**30
 MAX_CELLS = 200_000_000
 _HEADER_WITHIN_LINES = 50
 _SEPARATORS = ",;\t|"
-
-
-def _key(name: object) -> str:
-    return " ".join(str(name).split()).casefold()
 
 
 @dataclass
@@ -33,11 +30,11 @@ class TableFile:
     separator: str = ","
 
     def has(self, name: str) -> bool:
-        return _key(name) in map(_key, self.frame.columns)
+        return folded(name) in map(folded, self.frame.columns)
 
     def column(self, name: str) -> pd.Series:
         """A column, whatever the letter case of its name."""
-        matches = [i for i, column in enumerate(self.frame.columns) if _key(column) == _key(name)]
+        matches = [i for i, column in enumerate(self.frame.columns) if folded(column) == folded(name)]
         if len(matches) != 1:
             raise InputError(
                 f"{self.path} has {len(matches) or 'no'} columns called {name!r}, and needs one. "
@@ -47,23 +44,24 @@ class TableFile:
 
     def other_columns(self, *names: str) -> list[str]:
         """Every column but these and a saved index, whose order could give the answers away."""
-        skipped = {"", *map(_key, [*names, *self.frame.attrs.get("index", ())])}
-        return [str(c) for c in self.frame.columns if _key(c) not in skipped and not _key(c).startswith("unnamed: ")]
+        skipped = {"", *map(folded, [*names, *self.frame.attrs.get("index", ())])}
+        return [
+            str(c) for c in self.frame.columns if folded(c) not in skipped and not folded(c).startswith("unnamed: ")
+        ]
 
     def texts(self, name: str, exact: bool = False) -> list[str]:
         """Labels as typed, less the spaces around them: `007` and `NA` are labels like any other."""
         cells = self.column(name).astype("str").fillna("").str.strip()
         if (cells == "").any():
             raise InputError(f"{self.path}, row {(cells == '').idxmax()}, column {name!r} is empty. Fill it in.")
-        if _key(last := cells.iloc[-1]) in ("total", "totals", "grand total", "sum") and (cells == last).sum() == 1:
+        if folded(last := cells.iloc[-1]) in ("total", "totals", "grand total", "sum") and (cells == last).sum() == 1:
             raise InputError(f"{self.path}, row {cells.index[-1]} looks like a row of totals. Remove it.")
-        spellings: dict[str, str] = {}
-        for label in [] if exact else cells.unique():
-            if (other := spellings.setdefault(_key(label), label)) != label:
-                raise InputError(
-                    f"{self.path}, column {name!r} has both {other!r} and, in row {(cells == label).idxmax()}, "
-                    f"{label!r}. Spell them alike or, if they do differ, train with --data.exact_labels true."
-                )
+        require_one_encoding(labels := cells.unique(), f"{self.path}, column {name!r}")
+        if not exact and (pair := respelling(labels)):
+            raise InputError(
+                f"{self.path}, column {name!r} has both {pair[0]!r} and, in row {(cells == pair[1]).idxmax()}, "
+                f"{pair[1]!r}. Spell them alike or, if they do differ, train with --data.exact_labels true."
+            )
         return cells.tolist()
 
     def numbers(self, names: Sequence[str]) -> NDArray[np.float64]:
@@ -206,7 +204,7 @@ def _read_csv(path: Path, required: Sequence[str], encoding: str) -> tuple[pd.Da
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, str, list[str]]:
     """The line, the separator and the cells under which most of the required names appear."""
-    wanted = set(map(_key, required))
+    wanted = set(map(folded, required))
     # A header's cell may be wrapped over several lines, so each candidate is parsed as a whole record.
     lines = list(islice(io.StringIO(text[: 2**24]), 2 * _HEADER_WITHIN_LINES))
     try:
@@ -218,8 +216,8 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, s
         ]
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV table: {error}.") from error
-    best = max(candidates, key=lambda c: (len(wanted & set(map(_key, c[2]))), len(c[2])), default=(0, ",", []))
+    best = max(candidates, key=lambda c: (len(wanted & set(map(folded, c[2]))), len(c[2])), default=(0, ",", []))
     for name in required:
-        if _key(name) not in map(_key, best[2]):
+        if folded(name) not in map(folded, best[2]):
             raise InputError(f"{path} has no column called {name!r}. Its header seems to be: {best[2][:30]}.")
     return best

@@ -101,6 +101,22 @@ def test_split_folders_are_honoured_unless_they_share_a_class(photos, tmp_path):
         ImageFolder(tmp_path).setup("fit")
 
 
+def test_a_class_whose_accent_is_encoded_in_two_ways_cannot_reach_two_splits(photos, tmp_path):
+    spellings = "caf\u00e9", "cafe\u0301"
+    (tmp_path / "t.csv").write_text("label,x\n{},1\n{},2\n".format(*spellings), "utf-8")
+    with pytest.raises(InputError, match="encoded in two ways"):
+        read_table(tmp_path / "t.csv", ["label"]).texts("label", exact=True)
+
+    for i, place in enumerate(["train/a", "val/b", "val/c", "test/d", f"train/{spellings[0]}", f"test/{spellings[1]}"]):
+        shutil.copytree(photos / f"class{i:02}", tmp_path / place)
+    with pytest.raises(InputError, match="share 1 class"):
+        ImageFolder(tmp_path).setup("fit")
+
+    shutil.move(tmp_path / "test" / spellings[1], tmp_path / "train")
+    with pytest.raises(InputError, match="encoded in two ways"):
+        ImageFolder(tmp_path / "train").setup("fit")
+
+
 CLEAN = "label,x,y\n007,1.5,-2\nNA,1200.25,0.125\n"
 VARIANTS = {
     "clean": CLEAN,
