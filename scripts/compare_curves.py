@@ -76,10 +76,11 @@ class Twin(Callback):
         self.optimizer.step()
 
 
-def curves(preset: str, steps: int, root: str | None) -> dict[str, np.ndarray]:
+def curves(preset: str, steps: int, precision: str, root: str | None) -> dict[str, np.ndarray]:
     """Our query loss and the twin's, as means over each window of steps."""
     options = f"--preset {preset} --trainer.max_steps {steps} --trainer.log_every_n_steps {WINDOW}"
     options += " --trainer.limit_val_batches 0 --data.train_queries 3 --trainer.callbacks+ __main__.Twin"
+    options += f" --trainer.precision {precision}"
     if preset.rpartition("-")[2] in ("maml", "fomaml", "reptile"):
         options += " --model.normalisation transductive"  # As the peers are.
     data = ["--data.root", root] if root else []
@@ -96,7 +97,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", default=PRESETS, help="Presets of methods that take inner steps.")
     parser.add_argument("--root", help="A folder with omniglot/ and mini-imagenet/.")
-    parser.add_argument("--steps", type=int, default=120, help=f"A multiple of {WINDOW}.")
+    parser.add_argument("--steps", type=int, default=100, help=f"A multiple of {WINDOW}.")
+    parser.add_argument(
+        "--precision", choices=["32-true", "64-true"], default="32-true", help="A gap due to rounding closes at 64."
+    )
     parser.add_argument("--figure", type=Path, default="curves.png")
     options = parser.parse_args()
     if options.steps < 1 or options.steps % WINDOW:
@@ -107,13 +111,14 @@ def main() -> None:
     lines, rows = -(-len(options.presets) // columns), []
     figure = Figure(figsize=(3 * columns, 2.6 * lines), layout="constrained")
     for i, preset in enumerate(options.presets, 1):
-        axes, both = figure.add_subplot(lines, columns, i), curves(preset, options.steps, options.root)
+        axes = figure.add_subplot(lines, columns, i)
+        both = curves(preset, options.steps, options.precision, options.root)
         for (name, losses), style in zip(both.items(), ("o-", "x--"), strict=True):
             axes.plot(WINDOW * np.arange(1, len(losses) + 1), losses, style, markersize=4, label=name)
         axes.set(title=preset, xlabel="step", ylabel="query loss")
         axes.legend(frameon=False)
         ours, theirs = both.values()
-        rows.append([preset, [*both][1], *(f"{x:.3f}" for x in (ours[-1], theirs[-1], abs(ours - theirs).max()))])
+        rows.append([preset, [*both][1], f"{ours[-1]:.3f}", f"{theirs[-1]:.3f}", f"{abs(ours - theirs).max():.2g}"])
     print(markdown(["Preset", "Twin", "Our last loss", "The twin's", "Largest gap"], rows))
     figure.savefig(options.figure, dpi=90)
 

@@ -33,9 +33,9 @@ mini-imagenet-simpleshot:
   trainer: {max_steps: 7500, val_check_interval: 2500}
 mini-imagenet-maml:
   extends: [part/mini-imagenet-gradient]
-  data: {val_episodes: 60}
+  data: {augment: false}
   model: {optimizer: muon, lr: 0.004}
-  trainer: {max_steps: 900, val_check_interval: 300}
+  trainer: {max_steps: 3000, val_check_interval: 600}
 mini-imagenet-fomaml:
   extends: [part/mini-imagenet-gradient]
 mini-imagenet-metasgd:
@@ -56,14 +56,14 @@ mini-imagenet-lstm:
   model: {optimizer: muon, lr: 0.004, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
   trainer: {max_steps: 600, val_check_interval: 200}
 mini-imagenet-reptile:
-  data: {train_shots: 15, train_queries: 0, tasks_per_step: 1, val_episodes: 50, augment: false}
+  data: {train_shots: 32, train_queries: 0, tasks_per_step: 1, val_episodes: 80, augment: false}
   model:
-    network: {filters: 32}
+    network: {filters: 32, head_std: 0.0}
+    # With SGD inside, the features end up worse than random ones.
     inner_optimizer: adam
     inner_lr: 0.001
-    inner_steps: 8
+    inner_steps: 16
     inner_batch: 10
-    eval_inner_steps: 50
-    eval_inner_batch: 5
     lr: 0.5
     schedule: linear
+  trainer: {max_steps: 2200, val_check_interval: 440}

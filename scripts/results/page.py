@@ -78,25 +78,18 @@ def _regression() -> str:
     return markdown(["Method", "Seeds", "Median MSE", "Mean MSE", "Steps", *_COST], lines)
 
 
-def _notes() -> str:
-    missing = [f"`{name}`" for name, row in ROWS.items() if not _results(row)]
-    return f"Not run yet: {', '.join(missing)}.\n" if missing else ""
-
-
 def page() -> str:
-    """The page as it stands, with each generated part made anew."""
+    """The page as it stands, with its tables made anew."""
     tables = {title: _classification(data) for data, title in TITLES.items()} | {"Sinusoids": _regression()}
-    sections = [f"\n## {title}\n\n{table}" for title, table in tables.items() if table.count("\n") > 2]
-    parts = {"notes": _notes(), "tables": "".join(sections)}
-    pattern = r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)"
-    return re.sub(pattern, lambda m: m[1] + parts[m[2]] + m[3], PAGE.read_text("utf-8"), flags=re.DOTALL)
+    sections = "".join(f"\n## {title}\n\n{table}" for title, table in tables.items())
+    before, _, after = re.split("<!-- generated -->\n|<!-- end -->", PAGE.read_text("utf-8"))
+    return f"{before}<!-- generated -->\n{sections}<!-- end -->{after}"
 
 
 def accuracy_against_time() -> Figure:
     methods = list(dict.fromkeys(row.method for row in ROWS.values()))
-    titles = {data: title for data, title in TITLES.items() if any(RESULTS.glob(f"{data}-*"))}
-    figure = Figure(figsize=(7 * len(titles), 4.2), layout="constrained")
-    for axes, (data, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
+    figure = Figure(figsize=(7 * len(TITLES), 4.2), layout="constrained")
+    for axes, (data, title) in zip(figure.subplots(1, len(TITLES)), TITLES.items(), strict=True):
         for row in (row for row in ROWS.values() if row.data == data and row.method != "joint"):
             for result in _results(row)[:1]:
                 training = result["training"]
@@ -113,8 +106,7 @@ def accuracy_against_time() -> Figure:
         )
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
-        if axes.lines:
-            axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+        axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 
 

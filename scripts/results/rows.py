@@ -45,10 +45,10 @@ ROWS = {
     row.preset: row
     for row in (
         *(Row("omniglot", method, _ANY_WAYS, bfloat16=True) for method in ("protonet", "matching")),
-        *(Row("omniglot", method, bfloat16=True) for method in ("ridge", "logistic", "simpleshot")),
+        *(Row("omniglot", method) for method in ("ridge", "logistic", "simpleshot")),
         *(Row("omniglot", method, test_options=_SMALL_TEST * (method == "lstm")) for method in _FIXED_HEAD),
         *(Row("mini-imagenet", method) for method in ("simpleshot", "protonet")),
-        *(Row("mini-imagenet", method, ((5, 1),), test_options=_SMALL_TEST) for method in ("maml", "reptile", "lstm")),
+        *(Row("mini-imagenet", method, test_options=_SMALL_TEST) for method in ("maml", "reptile", "lstm")),
         Row("mini-imagenet", "matching", start_from="mini-imagenet-simpleshot", options=_FINE_TUNE),
         *(Row("sinusoid", method, ((None, 10),), seeds=5) for method in (*_FIXED_HEAD, "ridge")),
     )
@@ -70,7 +70,7 @@ PUBLISHED = {
     "mini-imagenet-simpleshot": Published(_sizes(49.69, 66.92), False, "13,500 of 256 images"),
     "mini-imagenet-protonet": Published(_sizes(49.42, 68.20), False),
     "mini-imagenet-matching": Published(_sizes(43.56, 55.31), False, "75,000"),
-    "mini-imagenet-maml": Published(_sizes(48.70), True, "60,000"),
-    "mini-imagenet-reptile": Published(_sizes(47.07), False, "100,000"),
-    "mini-imagenet-lstm": Published(_sizes(43.44), False, "75,000"),
+    "mini-imagenet-maml": Published(_sizes(48.70, 63.11), True, "60,000"),
+    "mini-imagenet-reptile": Published(_sizes(47.07, 62.74), False, "100,000"),
+    "mini-imagenet-lstm": Published(_sizes(43.44, 60.60), False, "75,000"),
 }

@@ -57,7 +57,7 @@ def test_the_results_page_matches_the_result_files(monkeypatch):
     known = {
         row.file_name(*size, seed) for row in rows.ROWS.values() for size in row.tests for seed in range(row.seeds)
     }
-    assert {path.name for path in page.RESULTS.iterdir()} <= known
+    assert {path.name for path in page.RESULTS.iterdir()} == known
 
 
 @pytest.mark.parametrize(
