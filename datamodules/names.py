@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from datamodules.errors import InputError
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
+    """A name with its accents in Unicode's composed form."""
     return unicodedata.normalize("NFC", name)
 
 
 def folded(name: object) -> str:
     """A name without regard to letter case, spacing or the way its accents are encoded."""
-    return _composed(" ".join(str(name).split()).casefold())
+    return composed(" ".join(composed(str(name)).split()).casefold())
 
 
 def respelling(names: Iterable[str], key: Callable[[str], str] = folded) -> tuple[str, str] | None:
@@ -26,7 +27,7 @@ def respelling(names: Iterable[str], key: Callable[[str], str] = folded) -> tupl
 
 def require_one_encoding(names: Iterable[str], where: object) -> None:
     """macOS writes é as two characters. Taken for two classes, its spellings could fall in different splits."""
-    if pair := respelling(names, _composed):
+    if pair := respelling(names, composed):
         raise InputError(
             f"{where} has {pair[0]!r} twice, with its accents encoded in two ways: {pair[0]!a} and {pair[1]!a}. "
             "Merge them under one name."

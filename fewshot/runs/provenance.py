@@ -12,6 +12,7 @@ import torch
 from lightning import Trainer
 
 from datamodules import EpisodicDataModule, InputError, Split
+from datamodules.names import composed
 from datamodules.tasks import digest_of
 
 
@@ -43,13 +44,13 @@ def classes_of(data: EpisodicDataModule, split: Split) -> dict[str, list[str]]:
 def refuse_seen_classes(trained_on: dict[str, list[str]], data: EpisodicDataModule, split: Split) -> None:
     """Another split of a source, or an edit to it, can put training classes among the evaluation ones."""
     sources = classes_of(data, split)
-    names = set().union(*sources.values())
-    if seen := names.intersection(name for source in sources for name in trained_on.get(source, ())):
+    names = {composed(name) for source in sources.values() for name in source}
+    if seen := names.intersection(composed(name) for source in sources for name in trained_on.get(source, ())):
         raise InputError(
             f"The weights were trained on {len(seen)} of these {len(names)} {split} classes, such as "
             f"{min(seen)!r}, so a score would leak. Keep the classes and the split that they were trained with."
         )
-    if alike := names.intersection(name for known in trained_on.values() for name in known):
+    if alike := names.intersection(composed(name) for known in trained_on.values() for name in known):
         warnings.warn(
             f"{len(alike)} of these {split} classes, such as {min(alike)!r}, are named like training classes of "
             "another source. If they are the same classes, the score leaks.",

@@ -10,6 +10,7 @@ from torch import Tensor
 from datamodules import InputError
 from datamodules.classes import rows_by_class
 from datamodules.items import Ids
+from datamodules.names import composed
 from datamodules.table import TableFormat
 from datamodules.table_files import TableFile, read_table
 from fewshot.learner import MetaLearner
@@ -44,9 +45,9 @@ class TableTask:
     def _groups_of(self, table: TableFile) -> dict[str, Ids]:
         """Regression rows with no task column are all one task, whose name is empty."""
         named = table.has(self.format.group)
-        return rows_by_class(
-            table.texts(self.format.group, self.format.exact_labels) if named else [""] * len(table.frame)
-        )
+        names = table.texts(self.format.group, self.format.exact_labels) if named else [""] * len(table.frame)
+        # Tasks are matched between two files. Labels are written out, so they stay as typed.
+        return rows_by_class(list(map(composed, names)) if self.format.target else names)
 
     @cached_property
     def adapted(self) -> Adapted:

@@ -121,6 +121,14 @@ def test_an_edited_table_cannot_move_training_classes_into_the_test(cli, table):
         cli("test --run_dir run --data.split_seed 1")
 
 
+def test_nor_can_another_encoding_of_its_accents(cli, table):
+    Path("t.csv").write_text(table.read_text().replace("\nk", "\n\u00e9"), "utf-8")
+    cli("fit --preset table-ridge --run_dir run --data.root t.csv --data.label kind --trainer.max_steps 1")
+    Path("t.csv").write_text(table.read_text().replace("\nk", "\ne\u0301"), "utf-8")
+    with pytest.raises(InputError, match="would leak"):
+        cli("test --run_dir run")
+
+
 def test_the_working_folder_is_not_searched_for_a_strangers_modules(run):
     (run / "planted.py").touch()
     probe = (
