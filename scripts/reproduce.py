@@ -10,21 +10,23 @@ from results.rows import ROWS, Row
 from datamodules import InputError
 from fewshot.cli import run as run_command
 from fewshot.cli.process import configure_process
+from fewshot.runs.folder import RunFolder
 from fewshot.runs.results import read_result, write_result
 
 
 def fewshot(*arguments: object) -> None:
-    try:
-        if status := run_command(list(map(str, arguments))):
-            sys.exit(status)
-    except InputError as error:
-        sys.exit(f"fewshot: error: {error}")
+    if status := run_command(list(map(str, arguments))):
+        sys.exit(status)
 
 
 def train(row: Row, seed: int, runs: Path, data: list[object]) -> Path:
     """The row's run folder, once it and any run that it starts from have finished."""
     start = ["--init_from", train(ROWS[row.start_from], seed, runs, data)] if row.start_from else []
     run = runs / f"{row.preset}-seed{seed}"
+    folder, steps = RunFolder(run), row.settings()["trainer.max_steps"]
+    # `fit` would extend a shorter run, whose schedule and test results are not this row's.
+    if folder.last.exists() and (found := folder.read_config()["trainer"]["max_steps"]) != steps:
+        raise InputError(f"{run} holds a run of {found} steps, and the row takes {steps}. Use another --runs.")
     fewshot("fit", *row.fit_options(), *start, *data, "--seed_everything", seed, "--run_dir", run)
     return run
 
@@ -50,14 +52,19 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"`all`, or any of: {', '.join(ROWS)}. None: only the page.")
     parser.add_argument("--root", type=Path, help="A folder with omniglot/ and mini-imagenet/.")
     parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"), help="Where the runs go.")
+    parser.add_argument("--float32", action="store_true", help="For a CPU without bfloat16 instructions.")
     options = parser.parse_args()
-    names = list(ROWS) if options.rows == ["all"] else options.rows
-    if unknown := set(names) - ROWS.keys():
+    if unknown := set(options.rows) - {"all", *ROWS}:
         parser.error(f"unknown row(s): {', '.join(sorted(unknown))}")
     configure_process()
-    for name in names:
-        reproduce(ROWS[name], options.runs, options.root)
-    write_page()
+    try:
+        for name in ROWS if "all" in options.rows else options.rows:
+            row = ROWS[name]._replace(bfloat16=False) if options.float32 else ROWS[name]
+            reproduce(row, options.runs, options.root)
+    except InputError as error:
+        sys.exit(f"fewshot: error: {error}".replace("--run_dir", "--runs"))
+    finally:
+        write_page()
 
 
 if __name__ == "__main__":

@@ -27,9 +27,9 @@ def _results(row: Row) -> list[Result]:
 def _cost(row: Row, results: list[Result]) -> list[str]:
     """The steps, the time on its hardware, and the command."""
     training, paper = results[0]["training"], PUBLISHED.get(row.preset)
-    steps = f"{training['steps']:,}" + (f" ({paper.steps})" if paper and paper.steps else "")
+    steps = f"{training['steps']:,}" + (f" ({paper.steps or 'not stated'})" if paper else "")
     minutes = f"{statistics.median(result['training']['seconds'] for result in results) / 60:.1f}"
-    options = row.fit_options()
+    options = row._replace(bfloat16="trainer.precision" in training["settings"]).fit_options()
     if before := training["pretraining"]:
         steps += f", after {before['steps']:,} of {before['method']}"
         minutes += f" + {before['seconds'] / 60:.1f}"

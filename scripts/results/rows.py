@@ -1,6 +1,11 @@
 """The rows of the results table, and the published figures that stand beside them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import yaml
+
+from fewshot import presets
+from fewshot.runs.folder import flatten
 
 Size = tuple[int | None, int]
 
@@ -33,6 +38,12 @@ class Row(NamedTuple):
         precision = ["--trainer.precision", "bf16-mixed"] if self.bfloat16 else []
         return ["--preset", self.preset, *precision, *self.options.split()]
 
+    def settings(self) -> dict[str, Any]:
+        """What the preset and the row's options set, by dotted name."""
+        words = self.options.split()
+        own = {key.removeprefix("--"): yaml.safe_load(x) for key, x in zip(words[::2], words[1::2], strict=True)}
+        return flatten(presets.settings(self.preset)) | own
+
     def file_name(self, ways: int | None, shots: int, seed: int = 0) -> str:
         return f"{self.preset}-{f'{ways}w' if ways else ''}{shots}s{f'-seed{seed}' if self.seeds > 1 else ''}.json"
 
@@ -63,7 +74,7 @@ PUBLISHED = {
     "omniglot-protonet": Published(_sizes(98.8, 99.7, 96.0, 98.9), False, "early stopping"),
     "omniglot-matching": Published(_sizes(98.1, 98.9, 93.8, 98.5), None),
     "omniglot-maml": Published(_sizes(98.7, 99.9), True, "60,000"),
-    "omniglot-fomaml": Published(_sizes(98.3, 99.2), True),
+    "omniglot-fomaml": Published(_sizes(98.3, 99.2), True, "60,000"),
     "omniglot-metasgd": Published(_sizes(99.53, 99.93), None),
     "omniglot-mamlpp": Published(_sizes(99.47, 99.93), True, "50,000"),
     "omniglot-reptile": Published(_sizes(95.39, 98.90), False, "100,000"),

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its results page is what the result files give."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
 import sys
@@ -47,17 +47,6 @@ def test_a_pages_examples_run(page, cli, files):
                 status = stop.code
             assert status == 0, line
     sys.modules.pop("my_method", None)
-
-
-def test_the_results_page_matches_the_result_files(monkeypatch):
-    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
-    from results import page, rows
-
-    assert page.page() == page.PAGE.read_text("utf-8"), "run scripts/reproduce.py"
-    known = {
-        row.file_name(*size, seed) for row in rows.ROWS.values() for size in row.tests for seed in range(row.seeds)
-    }
-    assert {path.name for path in page.RESULTS.iterdir()} == known
 
 
 @pytest.mark.parametrize(

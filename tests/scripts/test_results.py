@@ -1,0 +1,57 @@
+"""The results page is what the result files give, and those are what their commands run."""
+
+import importlib
+import sys
+
+import pytest
+
+from fewshot.runs.results import read_result
+from tests.helpers import REPOSITORY
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
+    return importlib.import_module("reproduce")
+
+
+def test_the_page_matches_the_result_files(script):
+    from results import page
+
+    assert page.page() == page.PAGE.read_text("utf-8"), "run scripts/reproduce.py"
+
+
+def test_each_row_has_results_of_its_present_settings(script):
+    rows = {
+        row.file_name(*size, seed): row
+        for row in script.ROWS.values()
+        for size in row.tests
+        for seed in range(row.seeds)
+    }
+    assert {path.name for path in script.RESULTS.iterdir()} == rows.keys()
+    for name, row in rows.items():
+        result = read_result(script.RESULTS / name)
+        assert result["training"]["finished"] and result["episodes"] >= 600 and not result["transductive"], name
+        assert {key: result["training"]["settings"].get(key) for key in row.settings()} == row.settings(), name
+
+
+def test_a_row_is_tested_once_and_never_continues_a_run_of_another_length(script, cli, monkeypatch, tmp_path):
+    def reproduce(steps):
+        options = f"--trainer.max_steps {steps} --data.val_episodes 2 --data.test_episodes 4"
+        monkeypatch.setattr(script, "ROWS", {"row": script.Row("sinusoid", "ridge", ((None, 10),), options=options)})
+        script.main()
+
+    monkeypatch.setattr(sys, "argv", ["reproduce.py", "all"])
+    monkeypatch.setattr(script, "RESULTS", tmp_path / "published")
+    monkeypatch.setattr(script, "write_page", lambda: None)
+    monkeypatch.setattr(script, "configure_process", lambda: None)
+    reproduce(2)
+    [tested], [published] = tmp_path.glob("runs/reproduce/*/results/sinusoid-*.json"), script.RESULTS.iterdir()
+    assert read_result(published)["loss"] == read_result(tested)["loss"]
+    written = tested.stat().st_mtime_ns
+    reproduce(2)
+    assert tested.stat().st_mtime_ns == written
+    with pytest.raises(SystemExit, match="a run of 2 steps, and the row takes 3"):
+        reproduce(3)
