@@ -28,7 +28,7 @@ PRESETS = [
     *(f"omniglot-{method}" for method in ("maml", "fomaml", "metasgd", "mamlpp", "reptile")),
     *(f"mini-imagenet-{method}" for method in ("maml", "reptile", "lstm")),
 ]
-PEERS = {"MAML": "learn2learn", "FOMAML": "learn2learn", "Reptile": "plain loop"}
+PEERS = {"MAML": "learn2learn", "FOMAML": "learn2learn", "Reptile": "plain loop", "ProtoNet": "EasyFSL"}
 WINDOW = 10
 
 
@@ -95,7 +95,7 @@ def curves(preset: str, steps: int, precision: str, root: str | None) -> dict[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("presets", nargs="*", default=PRESETS, help="Presets of methods that take inner steps.")
+    parser.add_argument("presets", nargs="*", default=PRESETS, help="Of ProtoNet, or a method with inner steps.")
     parser.add_argument("--root", help="A folder with omniglot/ and mini-imagenet/.")
     parser.add_argument("--steps", type=int, default=100, help=f"A multiple of {WINDOW}.")
     parser.add_argument(
