@@ -25,21 +25,24 @@ omniglot-matching:
   model: {temperature: 0.05}
   trainer: {max_steps: 1500}
 omniglot-ridge:
-  extends: [part/omniglot-metric]
+  extends: [part/omniglot-metric, part/omniglot-muon]
+  data: {augment: true}
   model: {regulariser: 50.0, scale: 30.0}
-  trainer: {max_steps: 600, val_check_interval: 300}
+  trainer: {max_steps: 2000}
 omniglot-logistic:
   extends: [part/omniglot-metric]
   data: {train_ways: 30, train_queries: 4}
   model: {regulariser: 0.01}
   trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-simpleshot:
-  data: {supervised_batch: 128}
-  model: {lr: 0.008, weight_decay: 0.05, warmup: 0.05}
-  trainer: {max_steps: 1300, val_check_interval: 650}
+  extends: [part/omniglot-muon]
+  data: {supervised_batch: 128, augment: true}
+  model: {weight_decay: 0.05, warmup: 0.05}
+  trainer: {max_steps: 3000}
 omniglot-incontext:
   data: {train_queries: 3, tasks_per_step: 8}
   model: {network: {strided: true}, optimizer: muon, lr: 0.002, warmup: 0.05, heads: 2}
+  trainer: {max_steps: 6000, val_check_interval: 1000}
 omniglot-maml:
   extends: [part/omniglot-gradient, part/omniglot-muon]
   trainer: {max_steps: 2500}
