@@ -30,10 +30,10 @@ omniglot-ridge:
   model: {regulariser: 50.0, scale: 30.0}
   trainer: {max_steps: 2000}
 omniglot-logistic:
-  extends: [part/omniglot-metric]
-  data: {train_ways: 30, train_queries: 4}
+  extends: [part/omniglot-metric, part/omniglot-muon]
+  data: {train_ways: 30, train_queries: 4, augment: true}
   model: {regulariser: 0.01}
-  trainer: {max_steps: 600, val_check_interval: 300}
+  trainer: {max_steps: 2000}
 omniglot-simpleshot:
   extends: [part/omniglot-muon]
   data: {supervised_batch: 128, augment: true}
