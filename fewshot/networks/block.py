@@ -18,10 +18,10 @@ class ConvBlock(nn.Module):
 
     fused = True
 
-    def __init__(self, inputs: int, filters: int, stride: int = 1, pool: bool = False) -> None:
+    def __init__(self, inputs: int, filters: int, stride: int = 1, pool: bool = False, epsilon: float = 1e-5) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, filters, 3, stride, padding=1, bias=False)
-        self.norm = nn.BatchNorm2d(filters)
+        self.norm = nn.BatchNorm2d(filters, epsilon)
         self.stride, self.pool = stride, pool
 
     def forward(self, x: Tensor) -> Tensor:

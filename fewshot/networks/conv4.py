@@ -24,6 +24,7 @@ class Conv4(Recorded, nn.Module):
         init: PyTorch's default, or Xavier-uniform, for the convolutions and the head.
         head_std: Draw the head's weights from a normal of this deviation instead. 0 starts MAML quickly.
         window: Average the last map over every square of this side, so that features depend less on position.
+        norm_epsilon: What batch norm adds to the variance. TensorFlow's is 0.001.
     """
 
     def __init__(
@@ -36,10 +37,12 @@ class Conv4(Recorded, nn.Module):
         init: Literal["torch", "xavier"] = "torch",
         head_std: float | None = None,
         window: int = 1,
+        norm_epsilon: float = 1e-5,
     ) -> None:
         super().__init__()
         require_at_least(1, filters=filters, outputs=outputs, window=window)
         require_at_least(0, head_std=head_std)
+        require_at_least(1e-12, norm_epsilon=norm_epsilon)
         require_one_of(("torch", "xavier"), init=init)
         channels, *sides = image_shape(input_shape, smallest=1 if strided else 16)
         height, width = (-(-side // 16) if strided else side // 16 for side in sides)
@@ -48,7 +51,7 @@ class Conv4(Recorded, nn.Module):
         self.average, self.window, self.channels = average, window, filters
         self.features = filters if average else filters * (height - window + 1) * (width - window + 1)
         self.blocks = nn.ModuleList(
-            ConvBlock(inputs, filters, stride=2 if strided else 1, pool=not strided)
+            ConvBlock(inputs, filters, stride=2 if strided else 1, pool=not strided, epsilon=norm_epsilon)
             for inputs in (channels, filters, filters, filters)
         )
         self.head = nn.Linear(self.features, outputs) if outputs else nn.Identity()

@@ -12,8 +12,12 @@ part/paper:
 
 part/paper-maml:
   extends: [part/paper]
-  data: {test_episodes: 600}
-  model: {normalisation: transductive, adapt_norm: false, lr: 0.001, network: {class_path: fewshot.Conv4, init: xavier}}
+  data: {val_episodes: 1000, test_episodes: 600}
+  model:
+    normalisation: transductive
+    adapt_norm: false
+    lr: 0.001
+    network: {class_path: fewshot.Conv4, init: xavier, norm_epsilon: 0.001}
   trainer: {max_steps: 60000}
   deviations:
     - Batch norm has a learned scale.
@@ -27,13 +31,19 @@ part/paper-maml-mini-imagenet:
   extends: [part/paper-mini-imagenet, part/paper-maml]
   data: {tasks_per_step: 4, train_queries: 15}
   model: {inner_lr: 0.05, inner_steps: 5, eval_inner_steps: 10, network: {filters: 32}}
-  trainer: {gradient_clip_val: 10.0, gradient_clip_algorithm: value}
+  trainer: {gradient_clip_algorithm: value}
+  deviations:
+    - The authors clip at 10 a loss summed over 75 queries and divided by the shots. The limit here is that for a mean.
 
 part/paper-reptile:
   extends: [part/paper, method/reptile]
-  data: {tasks_per_step: 5, queries: 1, train_queries: 0, test_episodes: 10000}
-  model: {inner_optimizer: adam, inner_lr: 0.001, eval_inner_steps: 50, network: {class_path: fewshot.Conv4, init: xavier}}
-  trainer: {max_steps: 100000}
+  data: {tasks_per_step: 5, queries: 1, train_queries: 0, val_episodes: 1000, test_episodes: 10000}
+  model:
+    inner_optimizer: adam
+    inner_lr: 0.001
+    eval_inner_steps: 50
+    network: {class_path: fewshot.Conv4, init: xavier, norm_epsilon: 0.001}
+  trainer: {max_steps: 100000, val_check_interval: 20000}
   deviations:
     - Adam's moments are averaged over a step's tasks, rather than passed from each task to the next.
     - The loss is a mean rather than a sum, which under Adam matters only through its epsilon.
@@ -49,7 +59,7 @@ part/paper-reptile-mini-imagenet:
   data: {train_shots: 15}
   model: {inner_steps: 8, inner_batch: 10, network: {filters: 32}}
   deviations:
-    - Pooling rounds down, which gives 800 features rather than 1,152.
+    - Pooling rounds down, which gives 800 features rather than 1,152, and follows batch norm rather than precedes it.
     - The images are Ravi's, of which the authors' list shares about half.
 
 part/paper-protonet:
@@ -72,11 +82,10 @@ part/paper-matching:
 part/paper-lstm:
   extends: [part/paper-mini-imagenet, part/paper, method/lstm]
   data: {tasks_per_step: 1}
-  model: {lr: 0.001, hidden: 20, network: {class_path: fewshot.Conv4, filters: 32}}
+  model: {lr: 0.001, hidden: 20, network: {class_path: fewshot.Conv4, filters: 32, norm_epsilon: 0.001}}
   trainer: {gradient_clip_val: 0.25}
   deviations:
     - Queries use the support set's statistics under the final weights, in training and testing alike.
-    - Batch norm's epsilon is 1e-5 rather than 1e-3.
     - The gates' biases start at the middle of their ranges, rather than at random within them.
     - The gradient is that of the mean loss, and is not divided by the batch size a second time.
 
@@ -106,59 +115,63 @@ paper/omniglot-maml-5w1s:
   about: MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-omniglot, method/maml]
   data: {ways: 5, shots: 1, queries: 1, tasks_per_step: 32}
-  model: {inner_steps: 1, eval_inner_steps: 10}
+  model: {inner_steps: 1, eval_inner_steps: 3}
 paper/omniglot-maml-5w5s:
   about: MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-omniglot, method/maml]
   data: {ways: 5, shots: 5, queries: 5, tasks_per_step: 32}
-  model: {inner_steps: 1, eval_inner_steps: 10}
+  model: {inner_steps: 1, eval_inner_steps: 3}
 paper/omniglot-maml-20w1s:
   about: MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-omniglot, method/maml]
   data: {ways: 20, shots: 1, queries: 1, tasks_per_step: 16}
-  model: {inner_steps: 5, eval_inner_steps: 10}
+  model: {inner_steps: 5}
 paper/omniglot-maml-20w5s:
   about: MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-omniglot, method/maml]
   data: {ways: 20, shots: 5, queries: 5, tasks_per_step: 16}
-  model: {inner_steps: 5, eval_inner_steps: 10}
+  model: {inner_steps: 5}
 paper/mini-imagenet-maml-5w1s:
   about: MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-mini-imagenet, method/maml]
   data: {ways: 5, shots: 1, queries: 1}
+  trainer: {gradient_clip_val: 0.1333}
 paper/mini-imagenet-maml-5w5s:
   about: MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-mini-imagenet, method/maml]
   data: {ways: 5, shots: 5, queries: 5}
+  trainer: {gradient_clip_val: 0.6667}
 
 paper/omniglot-fomaml-5w1s:
   about: First-order MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-omniglot, method/fomaml]
   data: {ways: 5, shots: 1, queries: 1, tasks_per_step: 32}
-  model: {inner_steps: 1, eval_inner_steps: 10}
+  model: {inner_steps: 1, eval_inner_steps: 3}
 paper/omniglot-fomaml-5w5s:
   about: First-order MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-omniglot, method/fomaml]
   data: {ways: 5, shots: 5, queries: 5, tasks_per_step: 32}
-  model: {inner_steps: 1, eval_inner_steps: 10}
+  model: {inner_steps: 1, eval_inner_steps: 3}
 paper/omniglot-fomaml-20w1s:
   about: First-order MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-omniglot, method/fomaml]
   data: {ways: 20, shots: 1, queries: 1, tasks_per_step: 16}
-  model: {inner_steps: 5, eval_inner_steps: 10}
+  model: {inner_steps: 5}
 paper/omniglot-fomaml-20w5s:
   about: First-order MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-omniglot, method/fomaml]
   data: {ways: 20, shots: 5, queries: 5, tasks_per_step: 16}
-  model: {inner_steps: 5, eval_inner_steps: 10}
+  model: {inner_steps: 5}
 paper/mini-imagenet-fomaml-5w1s:
   about: First-order MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-mini-imagenet, method/fomaml]
   data: {ways: 5, shots: 1, queries: 1}
+  trainer: {gradient_clip_val: 0.1333}
 paper/mini-imagenet-fomaml-5w5s:
   about: First-order MAML (Finn et al., 2017), transductive
   extends: [part/paper-maml-mini-imagenet, method/fomaml]
   data: {ways: 5, shots: 5, queries: 5}
+  trainer: {gradient_clip_val: 0.6667}
 
 paper/omniglot-reptile-5w1s:
   about: Reptile (Nichol et al., 2018), inductive
