@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install into .venv, then lint, type-check and test. Arguments go to pytest.
 # Tests on real data run if FEWSHOT_TEST_DATA names a folder with omniglot/ and mini-imagenet/.
+# Tests on runs of earlier releases run if FEWSHOT_TEST_RUNS names a folder with format-1/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ -x .venv/bin/python ]] || "${PYTHON:-python3}" -m venv .venv
@@ -9,4 +10,5 @@ scripts/install_learn2learn.sh .venv/bin/python
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy
+.venv/bin/lint-imports --no-cache
 .venv/bin/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
