@@ -2,29 +2,37 @@
 
 import os
 from abc import ABC, abstractmethod
-from functools import partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lightning import LightningDataModule
 
-from datamodules.classes import ClassTasks, MiniBatches
-from datamodules.episode import Episode, EpisodeSize, Split
-from datamodules.errors import InputError, require_at_least
-from datamodules.loader import EpisodeLoader
-from datamodules.randomness import Draws
-from datamodules.tasks import Tasks
+from datamodules.errors import InputError, require_at_least, require_at_most
+from datamodules.sampling import nested
+from datamodules.sampling.classes import ClassTasks, MiniBatches
+from datamodules.sampling.episode import Episode, EpisodeSize, Split
+from datamodules.sampling.loader import EpisodeLoader
+from datamodules.sampling.randomness import Draws
+from datamodules.sampling.splitting import Splitter
+from datamodules.sampling.tasks import Tasks
+from datamodules.storage.memory import require_memory
 
 STEPS_PER_EPOCH = 500
 MAX_EXAMPLES_PER_CLASS = 10_000
-_EVALUATION_BATCH_ELEMENTS = 2**23
+MAX_EPISODES = 1_000_000
+MAX_TASKS_PER_STEP = 100_000
+MAX_WORKERS = 128
+# Drawing holds the stored inputs, their floats, and the random numbers that chose or made them.
+_COPIES_WHILE_DRAWING = 3
+_EVALUATION_BATCH_BYTES = 2**26
 
 
 class Dimensions(NamedTuple):
     """The sizes that a network must be built for.
 
     Attributes:
-        input_shape: The shape of one input.
-        outputs: The ways of a training episode, or the number of regression targets.
+        input_shape: The shape of one input, or of the first of its tensors.
+        outputs: The ways of a training episode, or else the size of a target.
         classes: The number of training classes, where mini-batches carry global labels.
     """
 
@@ -52,6 +60,9 @@ class EpisodicDataModule(LightningDataModule, ABC):
         num_workers: Background processes that draw episodes. They never change the episodes.
     """
 
+    #: What divides a user's own classes among the splits, in a source that does so.
+    splitter: Splitter | None = None
+
     def __init__(
         self,
         *,
@@ -75,6 +86,9 @@ class EpisodicDataModule(LightningDataModule, ABC):
         require_at_least(1, tasks_per_step=tasks_per_step, val_episodes=val_episodes)
         require_at_least(1, test_episodes=test_episodes)
         require_at_least(0, train_queries=train_queries, num_workers=num_workers)
+        require_at_most(MAX_EPISODES, val_episodes=val_episodes, test_episodes=test_episodes)
+        require_at_most(MAX_TASKS_PER_STEP, tasks_per_step=tasks_per_step)
+        require_at_most(MAX_WORKERS, num_workers=num_workers)
         if ways is None and (train_ways or supervised_batch):
             raise InputError("Regression tasks have no classes: unset train_ways and supervised_batch.")
         if max(shots, queries, train_shots or 0, train_queries or 0) > MAX_EXAMPLES_PER_CLASS:
@@ -96,6 +110,16 @@ class EpisodicDataModule(LightningDataModule, ABC):
     def load(self, split: Split) -> Tasks:
         """Read one split. It is called once, and only for splits that are used."""
 
+    @cached_property
+    def objective(self) -> str:
+        """What the tasks are. A source of `multilabel` or `dense` tasks sets this attribute."""
+        return "classification" if self.eval_size.ways else "regression"
+
+    def idle_options(self) -> dict[str, str]:
+        """The options that the other settings leave without effect, each with the reason."""
+        reason = "supervised_batch replaces the training episodes"
+        return dict.fromkeys(("train_ways", "train_shots", "train_queries") if self.supervised_batch else (), reason)
+
     def preprocessing(self) -> dict[str, Any] | None:
         """How raw files become inputs, as primitives. Checkpoints keep it for `predict` and `export`."""
         return None
@@ -114,10 +138,35 @@ class EpisodicDataModule(LightningDataModule, ABC):
             self._loaded[split] = tasks
             try:
                 tasks.check(self.size(split), split)
+                self._check_memory(split)
             except InputError:
                 del self._loaded[split]
                 raise
         return self._loaded[split]
+
+    def _check_memory(self, split: Split) -> None:
+        tasks = self.tasks_per_step if split == "train" else 1
+        require_memory(
+            _COPIES_WHILE_DRAWING * tasks * sum(self.examples(split)) * self._example_bytes(split),
+            f"Drawing {tasks:,} episode(s) of the {split} split",
+            "Lower --data.tasks_per_step, the ways, the shots or the queries.",
+        )
+
+    def _example_bytes(self, split: Split) -> int:
+        x, y, _, _ = self.sample(split)
+        return sum(part[0].nbytes for part in nested.tensors((x, y)))
+
+    def sample(self, split: Split) -> Episode:
+        """A first episode, with at most one example of each class in each set, to learn shapes from."""
+        size = self.size(split)
+        small = size._replace(shots=1, queries=min(1, size.queries))
+        return self.tasks(split).draw(Draws(self._seed(split), split, [0]), small).select(0)
+
+    def examples(self, split: Split) -> tuple[int, int]:
+        """How many support examples and queries an episode of the split holds."""
+        size = self.size(split)
+        groups = 1 if split == "train" and self.supervised_batch else size.ways or 1
+        return groups * size.shots, groups * size.queries
 
     def size(self, split: Split) -> EpisodeSize:
         """The ways, shots and queries of the split's episodes."""
@@ -136,9 +185,9 @@ class EpisodicDataModule(LightningDataModule, ABC):
 
     def dimensions(self) -> Dimensions:
         """The sizes that a network must be built for."""
-        x, y, _, _ = self.episode("train", 0)
+        x, y, _, _ = self.sample("train")
         classes = self.size("train").ways if self.supervised_batch else None
-        return Dimensions(tuple(x.shape[1:]), self.train_size.ways or y.shape[-1], classes)
+        return Dimensions(tuple(nested.tensors(x)[0].shape[1:]), self.train_size.ways or y[0].numel(), classes)
 
     def splits(self, stage: str) -> tuple[Split, ...]:
         """The splits that a Trainer stage reads. Fitting never reads the test split."""
@@ -167,7 +216,7 @@ class EpisodicDataModule(LightningDataModule, ABC):
         batches_per_step = trainer.accumulate_grad_batches if trainer else 1
         loader = self._loader("train", self.tasks_per_step, steps * batches_per_step * self.tasks_per_step)
         if trainer:
-            loader.first_batch = partial(self._batches_done, batches_per_step)
+            loader.first_batch = self._batches_done
         return loader
 
     def val_dataloader(self) -> EpisodeLoader:
@@ -176,19 +225,25 @@ class EpisodicDataModule(LightningDataModule, ABC):
     def test_dataloader(self) -> EpisodeLoader:
         return self._loader("test", self._evaluation_batch("test"), self.test_episodes)
 
-    def _batches_done(self, batches_per_step: int) -> int:
+    def predict_dataloader(self) -> EpisodeLoader:
+        """The test episodes."""
+        return self.test_dataloader()
+
+    def _batches_done(self) -> int:
+        """Counted, rather than derived from the steps, because a callback may change the accumulation."""
         assert self.trainer is not None
-        return self.trainer.global_step * batches_per_step
+        return self.trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
 
     def _seed(self, split: Split) -> int:
         return self.seed if split == "train" else self.eval_seed
 
     def _evaluation_batch(self, split: Split) -> int:
-        elements = sum(part.numel() for part in self.episode(split, 0))
-        return min(max(_EVALUATION_BATCH_ELEMENTS // elements, 8), 100)
+        fitting = _EVALUATION_BATCH_BYTES // (sum(self.examples(split)) * self._example_bytes(split))
+        return max(min(fitting, 100), self.trainer.world_size if self.trainer else 1)
 
     def _loader(self, split: Split, batch_size: int, episodes: int) -> EpisodeLoader:
-        loader = EpisodeLoader(self.tasks(split), self.size(split), self._seed(split), split, batch_size, episodes)
+        stream = self.tasks(split), self.size(split), self._seed(split), split
+        loader = EpisodeLoader(*stream, batch_size, episodes, self.objective)
         loader.num_workers = self.num_workers
         if self.trainer:
             loader.rank, loader.world_size = self.trainer.global_rank, self.trainer.world_size

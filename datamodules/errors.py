@@ -8,8 +8,8 @@ class InputError(ValueError):
 def require_at_least(minimum: float, **settings: float | None) -> None:
     """Refuse any of the named settings that is under `minimum`. `None` stands for "not set"."""
     for name, value in settings.items():
-        if value is not None and not value >= minimum:
-            raise InputError(f"{name} must be at least {minimum}, but is {value}.")
+        if value is not None and not minimum <= value < float("inf"):
+            raise InputError(f"{name} must be at least {minimum}, and finite, but is {value}.")
 
 
 def require_one_of(choices: tuple[str, ...], **settings: str) -> None:
@@ -17,3 +17,10 @@ def require_one_of(choices: tuple[str, ...], **settings: str) -> None:
     for name, value in settings.items():
         if value not in choices:
             raise InputError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+
+
+def require_at_most(maximum: int, **settings: float | None) -> None:
+    """Refuse any of the named settings that is over its stated limit."""
+    for name, value in settings.items():
+        if value is not None and not value <= maximum:
+            raise InputError(f"{name} is limited to {maximum:,}, but is {value:,}.")

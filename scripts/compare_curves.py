@@ -22,7 +22,7 @@ import fewshot.cli
 from datamodules import Batch, Episode
 from fewshot.cli.process import configure_process
 from fewshot.networks.block import ConvBlock
-from fewshot.tabulate import markdown
+from fewshot.reports.tabulate import markdown
 
 PRESETS = [
     *(f"omniglot-{method}" for method in ("maml", "fomaml", "metasgd", "mamlpp", "reptile")),
@@ -63,7 +63,7 @@ class Twin(Callback):
             module = peers.stock_network(learner.network)
             self.name, self.step = peer, peers.PEERS[peer](module, learner)
             weights = list(module.parameters())
-            self.optimizer = learner.outer_loop.build(weights, decayed=[w for w in weights if w.ndim > 1])
+            self.optimizer = learner.outer_loop.build(weights, learner.lr, decayed=[w for w in weights if w.ndim > 1])
         else:
             self.name, (module, self.step) = "stock layers", stock_layers(learner)
             self.optimizer = module.configure_optimizers()

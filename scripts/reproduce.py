@@ -10,8 +10,8 @@ from results.rows import ROWS, Row
 from datamodules import InputError
 from fewshot.cli import run as run_command
 from fewshot.cli.process import configure_process
+from fewshot.reports.results import read_result, write_result
 from fewshot.runs.folder import RunFolder
-from fewshot.runs.results import read_result, write_result
 
 
 def fewshot(*arguments: object) -> None:

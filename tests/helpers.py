@@ -13,7 +13,7 @@ from PIL import Image
 
 import datamodules
 import fewshot
-from datamodules.ravi import CLASSES
+from datamodules.storage.ravi import CLASSES
 
 REPOSITORY = Path(__file__).parent.parent
 SHAPE = (1, 16, 16)
@@ -53,8 +53,8 @@ class Patterns(datamodules.EpisodicDataModule):
         super().__init__(ways=ways, shots=shots, queries=queries, **defaults | kwargs)
 
     def load(self, split):
-        from datamodules.augment import Augment
-        from datamodules.items import ArrayItems
+        from datamodules.sampling.augment import Augment
+        from datamodules.storage.items import ArrayItems
 
         draws = datamodules.Draws(0, split, range(24))
         images = torch.from_numpy(draws.uniform(1, *SHAPE) + 0.3 * draws.uniform(8, *SHAPE)).float().flatten(0, 1)

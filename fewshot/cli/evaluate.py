@@ -1,21 +1,25 @@
 """Score a run's checkpoint. Options change the run's own settings, for this evaluation only."""
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
-import torch
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from datamodules import EpisodicDataModule, InputError, Split
-from fewshot.cli.parsing import TRUST_HELP, Command, Parser
-from fewshot.cli.report import describe_run, describe_scores, file_name, save
-from fewshot.learner import MetaLearner
-from fewshot.normalisation import require_running_statistics
-from fewshot.recipes import build, check_stored
-from fewshot.runs import provenance
-from fewshot.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, restore, untrained
-from fewshot.runs.folder import Config, RunFolder, differences, flatten
+from datamodules import InputError, Split
+from fewshot.cli import usage
+from fewshot.cli.arguments import TRUST_HELP, Parser, mistyped, option_names
+from fewshot.cli.parsing import Command
+from fewshot.reports import results, scoring
+from fewshot.reports.figures import evaluation_figures, save_figure
+from fewshot.runs.options import check_trainer_options, refuse
+from fewshot.runs.outputs import claim
+from fewshot.runs.protocol import Protocol, StoredRun, prepare
+
+TERMINATED = 143
+_SPLITS: dict[str, Split] = {"validate": "val", "test": "test"}
 
 
 class EvaluateCommand(Command):
@@ -29,82 +33,59 @@ class EvaluateCommand(Command):
 
 def main(command: str, options: Sequence[str]) -> int:
     early = Parser(command, add_help=False)
-    early.add_argument("--run_dir", required=not any(option.endswith(("-h", "help")) for option in options))
+    early.add_argument("--run_dir")
     early.add_argument("--checkpoint", default="best", choices=["best", "last"])
     early.add_argument("--trust", action="append", default=[])
-    known = early.parse_known_args(options)[0]
-    if known.run_dir is None:
-        EvaluateCommand(command, __doc__, {}, options)  # Prints the help, and exits.
-    folder, split = RunFolder(known.run_dir), _SPLITS[command]
-    path = find_checkpoint(folder.path, known.checkpoint)
-    trained, checkpoint = folder.read_config(), read_checkpoint(path)
-    base = _stored_settings(trained, checkpoint, known.trust)
-    cli = EvaluateCommand(command, __doc__, base, options)
-    settings = cli.settings
-    _apply_steps(settings["model"].get("init_args", {}), base["model"].get("init_args", {}), options)
+    known, split = early.parse_known_args(options)[0], _SPLITS[command]
+    run = StoredRun(known.run_dir, known.checkpoint, known.trust) if known.run_dir else None
+    if {"-h", "--help"} & set(options):
+        print(usage.usage(command, __doc__, usage.EVALUATE, run.settings if run else {}))
+        return 0
+    if run is None and not any(option.endswith(("help", "help_all")) for option in options):
+        hint = mistyped([name for name in option_names(options) if "." not in name], usage.EVALUATE)
+        raise InputError(hint or f"Name the run to score: fewshot {command} --run_dir RUN.")
+    cli = EvaluateCommand(command, __doc__, run.settings if run else {}, options)  # Help is printed here, and exits.
+    assert run
+    settings, output = cli.settings, cli.settings["output"] and Path(cli.settings["output"])
+    if output and output.suffix.lower() != ".json":
+        raise InputError(f"--output must be a .json file, but is {output}.")
+    if settings["seed_everything"] != 0:
+        refuse("seed_everything", "an evaluation's episodes follow --data.eval_seed")
+    check_trainer_options(settings["trainer"], False, {})
+    protocol = prepare(run, settings, split, cli.typed)
+    changes = ({"checkpoint": ("best", "last")} if run.choice == "last" else {}) | protocol.changes
+    path = run.folder.results / f"{scoring.file_name(command, changes)}.json"
+    if output and output.resolve() != path.resolve():
+        claim(output, results.SIGNATURE)
 
-    if settings["output"] and not settings["output"].lower().endswith(".json"):
-        raise InputError(f"--output must be a .json file, but is {settings['output']}.")
-    if settings["trainer"][f"limit_{split}_batches"] is not None:
-        raise InputError(f"Set the length of an evaluation with --data.{split}_episodes.")
-    changes = differences(base | {"checkpoint": "best"}, settings)
-
-    learner, data = restore(checkpoint, settings["model"], None), build(settings["data"])
-    _check_model_changes(learner, base["model"], settings["model"])
-    data.adopt(learner.preprocessing)
-    provenance.refuse_seen_classes(checkpoint["fewshot"]["run"]["trained_on"], data, split)
-    learner.check(data, command)
     trainer = cli.build_trainer([], logger=False, enable_checkpointing=False)
-    getattr(trainer, command)(learner, data, verbose=False)
+    try:
+        result = scoring.score(run, protocol, split, trainer)
+    except SIGTERMException:  # Left alone, it would end the process with status 0.
+        print("Stopped by a signal, with no result.", file=sys.stderr)
+        return TERMINATED
     if trainer.is_global_zero:
-        result = describe_scores(learner, data, split, settings["model"])
-        result |= describe_run(folder, trained, checkpoint, path, known.checkpoint)
-        if "data" not in changes and _is_other_source(data, base["data"], settings["data"], checkpoint):
-            changes["root"] = None, result["data"]["fingerprint"][:8]
-        save(result, folder.results / f"{file_name(command, changes)}.json", settings["output"], learner, data)
+        print(*protocol.remarks, results.headline(result), sep="\n")
+        _write(result, path, output, protocol)
+        if result["diverged"]:
+            raise InputError(
+                f"{result['diverged']} episode(s) have a score that is NaN or infinite, so there is no mean. "
+                "If adapting diverged, lower --model.inner_lr or --model.inner_steps."
+            )
     return 0
 
 
-_SPLITS: dict[str, Split] = {"validate": "val", "test": "test"}
-
-
-def _stored_settings(trained: Config, checkpoint: Checkpoint, trust: Collection[str]) -> Config:
-    """What evaluation takes from a run, which may be a stranger's: never its callbacks, loggers or plugins."""
-    model, data = checkpoint["fewshot"]["model"], trained["data"]
-    check_stored(model, trust)
-    check_stored(data, trust)
-    return {
-        "model": model,
-        "data": data,
-        "trainer": {"precision": "64-true" if checkpoint["fewshot"]["float64"] else None},
-    }
-
-
-def _apply_steps(arguments: Config, trained: Config, options: Sequence[str]) -> None:
-    """Nothing trains here, so `--model.inner_steps` can only mean the steps of this evaluation."""
-    given = {option.split("=")[0].replace(".init_args", "") for option in options}
-    if "--model.inner_steps" in given and "--model.eval_inner_steps" not in given and "eval_inner_steps" in trained:
-        arguments |= {"eval_inner_steps": arguments["inner_steps"], "inner_steps": trained["inner_steps"]}
-
-
-def _check_model_changes(learner: MetaLearner, trained: Config, asked: Config) -> None:
-    """Refuse an option that would be recorded in the result and yet could not have its effect."""
-    if not (changed := differences(trained, asked)):
-        return
-    if "normalisation" in changed and learner.normalisation == "running":
-        require_running_statistics(learner.network)
-    before, after = (untrained(recipe, None).state_dict() for recipe in (trained, asked))
-    if not all(map(torch.equal, before.values(), after.values())):
-        raise InputError(
-            f"Among {', '.join(changed)} is a setting that only gives a learned weight its first value, so it "
-            "cannot change after training. Set it in `fewshot fit`."
-        )
-
-
-def _is_other_source(data: EpisodicDataModule, trained: Config, asked: Config, checkpoint: Checkpoint) -> bool:
-    """Whether a new --data.root holds other data, rather than the run's own in another place."""
-    if flatten(trained).get("root") == flatten(asked).get("root"):
-        return False
-    with suppress(InputError):
-        return data.tasks("train").fingerprint != checkpoint["fewshot"]["run"]["fingerprint"]
-    return True
+def _write(result: results.Result, path: Path, output: Path | None, protocol: Protocol) -> None:
+    if output:
+        results.write_result(output, result)
+        print(f"Wrote {output}")
+    try:
+        path = scoring.save(result, path)
+    except OSError as error:
+        if output:
+            return
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from error
+    print(f"Wrote {path}")
+    for name, figure in evaluation_figures(protocol.learner, protocol.data, result["split"]).items():
+        save_figure(figure, picture := path.with_name(f"{path.stem}-{name}.png"))
+        print(f"Wrote {picture}")

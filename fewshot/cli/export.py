@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from fewshot.cli.support import choose_learner, read_support, report_unreadable, support_parser
-from fewshot.serving.export import check_exportable, export
+from fewshot.cli.support import choose_learner, inputs_of, read_support, report_unreadable, support_parser
+from fewshot.runs.outputs import claim
+from fewshot.serving.export import METADATA_KEY, check_exportable, export
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -15,6 +16,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     learner = choose_learner(options).float()
     check_exportable(learner, options.output)
+    claim(options.output, METADATA_KEY.encode(), inputs_of(options))
     task = read_support(learner, options)
     assert learner.preprocessing is not None
     export(task.adapted, task.example, task.classes, learner.preprocessing, options.output)

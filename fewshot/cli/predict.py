@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 
 from datamodules import InputError
-from fewshot.cli.support import choose_learner, read_support, report_unreadable, support_parser
+from fewshot.cli.support import choose_learner, inputs_of, read_support, report_unreadable, support_parser
+from fewshot.reports.tabulate import write_csv
+from fewshot.runs.outputs import claim
 from fewshot.serving.images import ImageTask
-from fewshot.tabulate import write_csv
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -22,17 +23,16 @@ def main(command: str, arguments: Sequence[str]) -> int:
         raise InputError(f"--query {options.query} does not exist.")
     if options.output.suffix.lower() != ".csv" or options.output.is_dir():
         raise InputError(f"--output must be a .csv file, but is {options.output}.")
-    if options.output.resolve() in (options.query.resolve(), options.support.resolve()):
-        raise InputError(f"--output would overwrite the input {options.output}. Name another file.")
+    claim(options.output, rb"\A((path|row),label,confidence|row,prediction)\r?\n", [options.query, *inputs_of(options)])
     try:
         device = torch.empty(0, device=options.device).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"Cannot use --device {options.device}: {str(error).splitlines()[0]}") from error
 
     learner = choose_learner(options).to(device)
-    if learner.transductive:
-        warnings.warn("This learner is transductive: each label depends on the other queries.", stacklevel=1)
     task = read_support(learner, options)
+    if learner.transductive or (task.classes and task.adapted.transductive):
+        warnings.warn("This learner is transductive: each label depends on the other queries.", stacklevel=1)
     if task.classes:
         header = ["path" if isinstance(task, ImageTask) else "row", "label", "confidence"]
         right, held_out = task.adapted.leave_one_out()

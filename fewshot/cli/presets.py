@@ -6,7 +6,7 @@ from itertools import groupby
 import yaml
 
 from fewshot import presets
-from fewshot.cli.parsing import Parser
+from fewshot.cli.arguments import Parser
 
 
 def main(command: str, options: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ import os
 import platform
 import warnings
 
-from datamodules.cache import cache_folder
+from datamodules.storage.files import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

@@ -1,13 +1,35 @@
-"""A progress bar over optimiser steps, which a resumed run continues."""
+"""What a job says while it runs: where and how, and a bar over optimiser steps with the time left."""
 
 import sys
 from typing import Any
 
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-_SHOWN = ("train/loss", "val/loss", "val/accuracy")
+from fewshot.runs.provenance import hardware
+
+_FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left, {rate_fmt}{postfix}]"
+
+
+class Announcer(Callback):
+    """The plan is known only once the first step has checked it."""
+
+    def on_train_start(self, trainer: Trainer, learner: LightningModule) -> None:
+        self._first = True
+        processes = f"{trainer.world_size} process{'es' * (trainer.world_size > 1)}"
+        self._say(trainer, f"Device: {learner.device.type} ({hardware(trainer)}), in {processes}.")
+
+    def on_train_batch_end(self, trainer: Trainer, learner: Any, outputs: Any, batch: Any, index: int) -> None:
+        if self._first:
+            self._first, together = False, min(learner.plan.tasks_per_chunk, len(batch))
+            tasks = f"{together} tasks at a time" if together > 1 else "a loop over tasks"
+            self._say(trainer, f"Plan: {tasks}, {learner.plan.mode}.")
+
+    def _say(self, trainer: Trainer, text: str) -> None:
+        if trainer.is_global_zero:
+            tqdm.write(text, sys.stdout)
+            sys.stdout.flush()
 
 
 class StepProgress(ProgressBar):
@@ -25,7 +47,14 @@ class StepProgress(ProgressBar):
     def _open(self, **options: Any) -> None:
         # A job's log file gets an update twice a minute.
         pause = 0.2 if sys.stderr.isatty() else 30
-        self._bar = tqdm(**options, mininterval=pause, maxinterval=60, dynamic_ncols=True, disable=not self._enabled)
+        self._bar = tqdm(
+            **options,
+            bar_format=_FORMAT,
+            mininterval=pause,
+            maxinterval=60,
+            dynamic_ncols=True,
+            disable=not self._enabled,
+        )
 
     def on_train_start(self, trainer: Trainer, learner: LightningModule) -> None:
         self._open(desc="Training", total=trainer.max_steps, initial=trainer.global_step, unit="step")
@@ -53,7 +82,8 @@ class StepProgress(ProgressBar):
 
     def _show_metrics(self, trainer: Trainer) -> None:
         metrics = trainer.callback_metrics
-        self._bar.set_postfix({name: float(metrics[name]) for name in _SHOWN if name in metrics}, refresh=False)
+        shown = [n for n in metrics if n == "train/loss" or (n.startswith("val/") and not n.endswith("_before"))]
+        self._bar.set_postfix({name: float(metrics[name]) for name in shown}, refresh=False)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self._bar is not None:

@@ -2,16 +2,20 @@
 
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from datamodules import InputError
-from datamodules.images import ImageFormat, class_folders
-from datamodules.table import TableFormat
-from fewshot.cli.parsing import TRUST_HELP, Parser
-from fewshot.learner import MetaLearner
+from datamodules.sources.table import TableFormat
+from datamodules.storage.images import ImageFormat, class_folders
+from fewshot.cli.arguments import TRUST_HELP, Parser
+from fewshot.learners.base import MetaLearner
 from fewshot.networks.pretrained import DEFAULT_BACKBONE
+from fewshot.recipes.building import flatten
 from fewshot.runs.checkpoints import load
+from fewshot.runs.folder import RunFolder
+from fewshot.runs.options import refuse
 from fewshot.serving.adapted import untrained_learner
 from fewshot.serving.images import ImageTask
 
@@ -33,7 +37,18 @@ def support_parser(command: str, description: str | None) -> Parser:
     return parser
 
 
+def inputs_of(options: Namespace) -> list[Path | str | None]:
+    """The support set, and the data that the run was trained on."""
+    with suppress(InputError):
+        return [options.support, options.run_dir and flatten(RunFolder(options.run_dir).read_config()).get("data.root")]
+    return [options.support]
+
+
 def choose_learner(options: Namespace) -> MetaLearner:
+    if options.trust and not options.run_dir:
+        refuse("trust", "there is no --run_dir")
+    if options.support.is_dir() and (options.decimal or options.encoding != "utf-8-sig"):
+        refuse("decimal" if options.decimal else "encoding", "it is for tables, and --support is a folder")
     if options.run_dir:
         return load(options.run_dir, trust=options.trust)
     if options.support.is_file():

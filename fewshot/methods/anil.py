@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from datamodules import InputError
-from fewshot.embedding import feature_size
+from datamodules.sampling.nested import Nested
+from fewshot.adaptation.task import Predictor, check_support
+from fewshot.learners.embedding import feature_size
 from fewshot.methods.maml import MAML
-from fewshot.task import Predictor
 
 
 class ANIL(MAML):
@@ -32,6 +33,7 @@ class ANIL(MAML):
     """
 
     needs_head = False
+    adapted_prefix = "head."
 
     def __init__(
         self, network: nn.Module, *, outputs: int | None = None, features: int | None = None, **kwargs: Any
@@ -47,7 +49,8 @@ class ANIL(MAML):
     def adapted_module(self) -> nn.Module:
         return self.head
 
-    def adapt_steps(self, support_x: Tensor, support_y: Tensor) -> Iterator[Predictor]:
+    def adapt_steps(self, support_x: Nested, support_y: Tensor) -> Iterator[Predictor]:
+        check_support(support_x, support_y)
         embed = self.conditioned(support_x)
         for head in super().adapt_steps(embed.support_output.flatten(1), support_y):
             yield lambda query_x, head=head: head(embed(query_x).flatten(1))  # type: ignore[misc]

@@ -7,11 +7,12 @@ from torch import nn
 
 from datamodules import Episode
 from datamodules.errors import require_one_of
-from fewshot.inner_loop import InnerLoopLearner, last
-from fewshot.task import Outcome
+from fewshot.adaptation.task import Outcome
+from fewshot.learners.inner_loop import last
+from fewshot.methods.maml import MAML
 
 
-class FOMAML(InnerLoopLearner):
+class FOMAML(MAML):
     """MAML with the inner gradients taken as constants.
 
         θ′ = θ − α·∇L_support(θ)
@@ -32,6 +33,8 @@ class FOMAML(InnerLoopLearner):
             support set (`shared`), which the inner loop may already have fitted.
     """
 
+    second_order = False
+
     def __init__(self, network: nn.Module, *, tail: Literal["separate", "shared"] = "separate", **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
         require_one_of(("separate", "shared"), tail=tail)
@@ -42,4 +45,4 @@ class FOMAML(InnerLoopLearner):
             return super().meta_loss(episode)
         support = episode.support_x, episode.support_y
         x, y = last(islice(self.mini_batches(*support), self.steps + 1))
-        return self.query_outcome(self.conditioned(x, last(self.descend(*support))).support_output, y)
+        return self.query_outcome(self.conditioned(x, last(self.descend(*support)).weights).support_output, y)

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules import InputError
-from datamodules.errors import require_at_least
-from fewshot.embedding import EmbeddingLearner, feature_size
-from fewshot.inner_loop import check_ways
-from fewshot.task import Predictor, one_hot
+from datamodules.errors import require_at_least, require_at_most
+from fewshot.adaptation.task import Predictor, check_ways
+from fewshot.learners.embedding import EmbeddingLearner, feature_size
 
 
 class InContext(EmbeddingLearner):
@@ -40,6 +39,8 @@ class InContext(EmbeddingLearner):
         heads: Attention heads in each layer.
     """
 
+    compares_pairs = True
+
     def __init__(
         self,
         network: nn.Module,
@@ -55,6 +56,7 @@ class InContext(EmbeddingLearner):
         if not outputs:
             raise InputError("Set InContext's `outputs` to the ways, or to the number of regression targets.")
         require_at_least(1, width=width, layers=layers, heads=heads)
+        require_at_most(1000, layers=layers)
         if width % heads:
             raise InputError(f"width must be a multiple of heads, but {width} is not one of {heads}.")
         self.read_input = nn.Linear(feature_size(network, features), width)
@@ -63,10 +65,10 @@ class InContext(EmbeddingLearner):
         self.write = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
-        if support_y.is_floating_point():
-            targets = support_y.reshape(len(support), -1)
-        else:
-            targets = one_hot(support_y, support.dtype)
+        objective = self.objective_for(support_y)
+        outputs = objective.as_outputs(support_y, support.dtype)
+        targets = outputs.reshape(len(support), -1)
+        if objective.classifies:
             check_ways("InContext", self.read_target.in_features, targets.shape[1])
         contexts = [self.read_input(support) + self.read_target(targets)]
         for layer in self.layers[:-1]:
@@ -76,7 +78,7 @@ class InContext(EmbeddingLearner):
             tokens = self.read_input(queries)
             for layer, context in zip(self.layers, contexts, strict=True):
                 tokens = layer(tokens, context)
-            return self.write(tokens)
+            return self.write(tokens).view(tokens.shape[0], *outputs.shape[1:])
 
         return predict
 

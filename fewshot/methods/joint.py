@@ -1,13 +1,12 @@
 """Joint training, then fine-tuning: the baseline for methods that learn a starting point."""
 
-import torch
-
 from datamodules import Episode
-from fewshot.inner_loop import InnerLoopLearner
-from fewshot.task import Outcome
+from datamodules.sampling.nested import concatenate
+from fewshot.adaptation.task import Outcome
+from fewshot.methods.maml import MAML
 
 
-class Joint(InnerLoopLearner):
+class Joint(MAML):
     """Trains one network on all tasks at once, with no regard for adaptation, and fine-tunes it at test.
 
         θ ← θ − β·∇L_support∪query(θ)
@@ -24,9 +23,8 @@ class Joint(InnerLoopLearner):
         torch.Size([10, 1])
     """
 
+    second_order = False
+
     def meta_loss(self, episode: Episode) -> Outcome:
-        x, y = (
-            torch.cat([episode.support_x, episode.query_x]),
-            torch.cat([episode.support_y, episode.query_y]),
-        )
+        x, y = concatenate([episode[:2], episode[2:]])
         return self.query_outcome(self.conditioned(x).support_output, y)

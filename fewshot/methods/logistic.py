@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules.errors import require_at_least
-from fewshot.embedding import EmbeddingLearner
-from fewshot.solvers import Operator, minimise, solve_constant
-from fewshot.task import Predictor, one_hot
+from fewshot.adaptation.solvers import Operator, minimise, solve_constant
+from fewshot.adaptation.task import Predictor, one_hot
+from fewshot.learners.embedding import EmbeddingLearner
 
 
 class Logistic(EmbeddingLearner):

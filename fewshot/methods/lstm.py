@@ -1,17 +1,17 @@
 """The LSTM meta-learner."""
 
 import math
-from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from datamodules import InputError
-from datamodules.errors import require_at_least
-from fewshot.inner_loop import InnerLoopLearner
-from fewshot.task import Weights
+from datamodules.errors import require_at_least, require_at_most
+from datamodules.sampling.nested import Nested
+from fewshot.adaptation.task import Weights
+from fewshot.methods.maml import MAML
 
 
 def log_and_sign(x: Tensor, p: float = 10.0) -> Tensor:
@@ -19,7 +19,7 @@ def log_and_sign(x: Tensor, p: float = 10.0) -> Tensor:
     return torch.stack([x.abs().clamp(min=math.exp(-p)).log() / p, (x * math.exp(p)).clamp(-1, 1)])
 
 
-class LSTMMetaLearner(InnerLoopLearner):
+class LSTMMetaLearner(MAML):
     """An LSTM whose cell state is the network's weights, so that its gates are the update rule.
 
         hₜ = LSTM(log_and_sign(∇ₜ), log_and_sign(Lₜ))
@@ -46,6 +46,8 @@ class LSTMMetaLearner(InnerLoopLearner):
         forget_bias: The forget gate's first bias. Larger values shrink the weights less.
     """
 
+    second_order = False
+
     def __init__(
         self,
         network: nn.Module,
@@ -58,6 +60,7 @@ class LSTMMetaLearner(InnerLoopLearner):
     ) -> None:
         super().__init__(network, inner_steps=inner_steps, inner_lr=inner_lr, **kwargs)
         require_at_least(1, hidden=hidden)
+        require_at_most(1024, hidden=hidden)
         if not 0 < inner_lr < 1:
             raise InputError(f"inner_lr is a gate's value and must lie between 0 and 1, but is {inner_lr}.")
         self.hidden = hidden
@@ -69,41 +72,57 @@ class LSTMMetaLearner(InnerLoopLearner):
             nn.init.uniform_(weight, -0.01, 0.01)
         self.gates.bias = nn.Parameter(torch.tensor([forget_bias, math.log(inner_lr / (1 - inner_lr))]))
 
-    def descend(self, support_x: Tensor, support_y: Tensor) -> Iterator[Weights]:
-        yield self.initial_weights()
-        yield from (weights for weights, _ in self._unroll(support_x, support_y))
+    def inner_optimiser(self) -> "_Gates":
+        return _Gates(self.cell, self.gates, self.gate_recurrence)
 
-    def traces(self, support_x: Tensor, support_y: Tensor) -> dict[str, Tensor]:
+    def traces(self, support_x: Nested, support_y: Tensor) -> dict[str, Tensor]:
         """Each gate's 10th, 50th and 90th percentile over the coordinates, at each step."""
         if not self.steps:
             return {}
-        gates = torch.stack([gates for _, gates in self._unroll(support_x, support_y)]).sort(dim=2).values
+        gates = torch.stack([state.gates for _, state in self.descend(support_x, support_y)])
+        gates = gates[1:].sigmoid().sort(dim=2).values
         picks = [int(fraction * (gates.shape[2] - 1)) for fraction in (0.1, 0.5, 0.9)]
         return {
             "forget gate (10th, 50th, 90th percentile)": gates[:, 0, picks],
             "input gate (10th, 50th, 90th percentile)": gates[:, 1, picks],
         }
 
-    def _unroll(self, x: Tensor, y: Tensor) -> Iterator[tuple[Weights, Tensor]]:
-        """The weights after each step, and the (2, coordinates) gates that made them."""
-        weights, adapting = self.initial_weights(), self.adapting_weights()
-        theta = torch.cat([weight.flatten() for weight in adapting.values()])
-        # Coordinates lie along the last dimension, so that each gate is one contiguous block.
-        hidden = memory = theta.new_zeros(self.hidden, len(theta))
-        gates = theta.new_zeros(2, len(theta))
-        for batch in islice(self.mini_batches(x, y), self.steps):
-            gradients, loss = self.gradients(weights, *batch)
-            gradient = torch.cat([g.flatten() for g in gradients.values()])
-            inputs = torch.cat([log_and_sign(gradient), log_and_sign(loss[None]).expand(2, len(theta)), hidden])
-            write, keep, read, candidate = _affine(self.cell, inputs).chunk(4)
-            memory = keep.sigmoid() * memory + write.sigmoid() * candidate.tanh()
-            hidden = read.sigmoid() * memory.tanh()
-            gates = _affine(self.gates, torch.cat([hidden, theta[None]])) + self.gate_recurrence[:, None] * gates
-            forget, step_size = opened = gates.sigmoid()
-            theta = forget * theta - step_size * gradient
-            parts = theta.split([weight.numel() for weight in adapting.values()])
-            weights = weights | {n: part.view_as(w) for (n, w), part in zip(adapting.items(), parts, strict=True)}
-            yield weights, opened
+
+class _State(NamedTuple):
+    """Coordinates lie along the last dimension, so that each gate is one contiguous block."""
+
+    theta: Tensor
+    hidden: Tensor
+    memory: Tensor
+    gates: Tensor
+
+
+@dataclass
+class _Gates:
+    """The LSTM as an inner optimiser."""
+
+    cell: nn.Linear
+    gates: nn.Linear
+    recurrence: Tensor
+
+    def init(self, weights: Weights) -> _State:
+        theta = torch.cat([weight.flatten() for weight in weights.values()])
+        zeros = theta.new_zeros(self.gates.in_features - 1, len(theta))
+        return _State(theta, zeros, zeros, theta.new_zeros(2, len(theta)))
+
+    def update(self, weights: Weights, gradients: Weights, loss: Tensor, state: _State) -> tuple[Weights, _State]:
+        theta, hidden, memory, gates = state
+        gradient = torch.cat([g.flatten() for g in gradients.values()])
+        inputs = torch.cat([log_and_sign(gradient), log_and_sign(loss[None]).expand(2, len(theta)), hidden])
+        write, keep, read, candidate = _affine(self.cell, inputs).chunk(4)
+        memory = keep.sigmoid() * memory + write.sigmoid() * candidate.tanh()
+        hidden = read.sigmoid() * memory.tanh()
+        gates = _affine(self.gates, torch.cat([hidden, theta[None]])) + self.recurrence[:, None] * gates
+        forget, step_size = gates.sigmoid()
+        theta = forget * theta - step_size * gradient
+        parts = theta.split([g.numel() for g in gradients.values()])
+        changed = {name: part.view_as(g) for (name, g), part in zip(gradients.items(), parts, strict=True)}
+        return changed, _State(theta, hidden, memory, gates)
 
 
 def _affine(layer: nn.Linear, columns: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from torch import nn
 
 from datamodules import Episode
 from datamodules.errors import require_at_least
+from fewshot.adaptation.task import Outcome, Weights
 from fewshot.methods.maml import MAML
-from fewshot.task import Outcome, Weights
 
 
 class MAMLPlusPlus(MAML):
@@ -49,7 +49,7 @@ class MAMLPlusPlus(MAML):
         require_at_least(1, inner_steps=inner_steps)
         require_at_least(1e-9, anneal=anneal)
         self.anneal = anneal
-        adapting = self.adapting_weights()
+        adapting = self.adaptable_weights()
         norms = {name: w.detach() for name, w in self.initial_weights().items() if name not in adapting}
         self.norm_names = list(norms)
         self.rates = nn.Parameter(torch.full((inner_steps, len(adapting)), float(self.inner_lr)))
@@ -59,9 +59,11 @@ class MAMLPlusPlus(MAML):
     def update(self, weights: Weights, gradients: Weights, step: int) -> Weights:
         step, initial = min(step, self.inner_steps - 1), self.initial_weights()
         norms = {n: initial[n] + offset[step] for n, offset in zip(self.norm_names, self.norm_offsets, strict=True)}
-        return norms | {
-            n: weights[n] - rate * gradients[n] for n, rate in zip(gradients, self.rates[step], strict=True)
-        }
+        rates = dict(zip(self.adaptable_weights(), self.rates[step], strict=True))
+        return norms | {name: weights[name] - rates[name] * g for name, g in gradients.items()}
+
+    def idle_options(self) -> dict[str, str]:
+        return super().idle_options() | ({} if self.inner_steps > 1 else {"anneal": "there is only one step"})
 
     def meta_loss(self, episode: Episode) -> Outcome:
         predictors = islice(self.adapt_steps(episode.support_x, episode.support_y), 1, None)

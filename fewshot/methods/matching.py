@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.errors import require_at_least, require_one_of
-from fewshot.embedding import EmbeddingLearner, feature_size
-from fewshot.task import Predictor, one_hot, squared_distances
+from datamodules.errors import require_at_least, require_at_most, require_one_of
+from fewshot.adaptation.task import Predictor, count_ways, squared_distances
+from fewshot.learners.embedding import EmbeddingLearner, feature_size
 
 
 class MatchingNetwork(EmbeddingLearner):
@@ -38,6 +38,7 @@ class MatchingNetwork(EmbeddingLearner):
     """
 
     regresses = False
+    compares_pairs = True
 
     def __init__(
         self,
@@ -54,25 +55,37 @@ class MatchingNetwork(EmbeddingLearner):
         require_one_of(("cosine", "euclidean"), distance=distance)
         require_at_least(1e-9, temperature=temperature)
         require_at_least(1, context_steps=context_steps)
+        require_at_most(1000, context_steps=context_steps)
         self.distance, self.temperature = distance, temperature
         self.context = _FullContext(feature_size(network, features), context_steps) if full_context else None
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
         keys = self.context.read_support(support) if self.context else support
-        # 0 where an example is of the class and −∞ elsewhere, to sum attention in log space.
-        membership = one_hot(support_y, support.dtype).log()
+        ways = count_ways(support_y)
 
         def predict(queries: Tensor) -> Tensor:
             queries = self.context.refine_queries(queries, keys) if self.context else queries
             log_attention = (self._similarity(queries, keys) / self.temperature).log_softmax(1)
-            return (log_attention[:, :, None] + membership).logsumexp(1)
+            return _logsumexp_by_class(log_attention, support_y.long(), ways)
 
         return predict
+
+    def idle_options(self) -> dict[str, str]:
+        idle = () if self.context else ("context_steps", "features")
+        return super().idle_options() | dict.fromkeys(idle, "full_context is off")
 
     def _similarity(self, queries: Tensor, keys: Tensor) -> Tensor:
         if self.distance == "cosine":
             return F.normalize(queries, dim=1) @ F.normalize(keys, dim=1).T
         return -squared_distances(queries, keys)
+
+
+def _logsumexp_by_class(values: Tensor, labels: Tensor, ways: int) -> Tensor:
+    """(queries, support) → (queries, ways), in memory that is linear in the first."""
+    index, zeros = labels.expand_as(values), values.new_zeros(values.shape[0], ways)
+    # Each class's own largest value, since a shared one would let far classes underflow.
+    peaks = (zeros - torch.inf).scatter_reduce(1, index, values.detach(), "amax")
+    return peaks + zeros.scatter_add(1, index, (values - peaks.gather(1, index)).exp()).log()
 
 
 class _FullContext(nn.Module):

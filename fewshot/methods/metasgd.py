@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewshot.adaptation.task import Weights
 from fewshot.methods.maml import MAML
-from fewshot.task import Weights
 
 
 class MetaSGD(MAML):
@@ -27,7 +27,8 @@ class MetaSGD(MAML):
 
     def __init__(self, network: nn.Module, **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
-        self.rates = nn.ParameterList(torch.full_like(w, self.inner_lr) for w in self.adapting_weights().values())
+        self.rates = nn.ParameterList(torch.full_like(w, self.inner_lr) for w in self.adaptable_weights().values())
 
     def update(self, weights: Weights, gradients: Weights, step: int) -> Weights:
-        return {name: weights[name] - rate * gradients[name] for name, rate in zip(gradients, self.rates, strict=True)}
+        rates = dict(zip(self.adaptable_weights(), self.rates, strict=True))
+        return {name: weights[name] - rates[name] * g for name, g in gradients.items()}

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from datamodules.errors import require_at_least
-from fewshot.embedding import EmbeddingLearner
-from fewshot.task import Predictor, class_means, squared_distances
+from fewshot.adaptation.task import Predictor, class_means, squared_distances
+from fewshot.learners.embedding import EmbeddingLearner
 
 
 class ProtoNet(EmbeddingLearner):

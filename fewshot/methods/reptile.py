@@ -1,27 +1,22 @@
 """Reptile."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import combinations, islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from datamodules import Episode, InputError
 from datamodules.errors import require_one_of
-from fewshot.inner_loop import InnerLoopLearner
-from fewshot.optimisation import OptimizerName, Schedule
-from fewshot.task import Outcome, Weights
-
-_BETA2, _EPSILON = 0.999, 1e-8
-
-
-class _Step(NamedTuple):
-    weights: Weights
-    state: dict[str, Tensor]
+from datamodules.sampling.nested import Nested
+from fewshot.adaptation.optimisers import Adam, AdamState, InnerOptimiser
+from fewshot.adaptation.task import Outcome, Weights
+from fewshot.methods.maml import MAML
+from fewshot.training.optimisation import Choice
 
 
-class Reptile(InnerLoopLearner):
+class Reptile(MAML):
     """Moves the starting point towards the weights that each task trains to.
 
         φ = θ after k inner steps on mini-batches of one task
@@ -53,6 +48,8 @@ class Reptile(InnerLoopLearner):
         schedule: How ε falls over `max_steps`.
     """
 
+    second_order = False
+
     def __init__(
         self,
         network: nn.Module,
@@ -61,9 +58,9 @@ class Reptile(InnerLoopLearner):
         inner_optimizer: Literal["adam", "sgd"] = "sgd",
         gradient_weights: Sequence[float] | None = None,
         log_alignment: bool = False,
-        optimizer: OptimizerName = "sgd",
+        optimizer: Choice = "sgd",
         lr: float = 1.0,
-        schedule: Schedule = "linear",
+        schedule: Choice = "linear",
         **kwargs: Any,
     ) -> None:
         super().__init__(network, inner_steps=inner_steps, optimizer=optimizer, lr=lr, schedule=schedule, **kwargs)
@@ -71,61 +68,50 @@ class Reptile(InnerLoopLearner):
         self.inner_optimizer, self.gradient_weights = inner_optimizer, gradient_weights
         self.log_alignment = log_alignment
         if inner_optimizer == "adam":
-            # The weight of all past gradients in the moments, 1 − β₂ᵗ, stands in for the step count.
             self.register_buffer("adam_correction", torch.zeros(()))
-            for i, weight in enumerate(self.adapting_weights().values()):
+            for i, weight in enumerate(self.adaptable_weights().values()):
                 self.register_buffer(f"adam_moment_{i}", torch.zeros_like(weight))
 
-    def descend(self, support_x: Tensor, support_y: Tensor) -> Iterator[Weights]:
-        return (step.weights for step in self._inner_steps(support_x, support_y))
+    def initial_weights(self) -> Weights:
+        """Constants: nothing is differentiated through the inner loop."""
+        return {name: weight.detach() for name, weight in super().initial_weights().items()}
 
-    def _inner_steps(self, x: Tensor, y: Tensor) -> Iterator[_Step]:
-        weights = {name: weight.detach() for name, weight in self.initial_weights().items()}
-        state = {name: buffer for name, buffer in self.named_buffers(recurse=False) if name.startswith("adam")}
-        yield _Step(weights, state)
-        for step, batch in enumerate(islice(self.mini_batches(x, y), self.steps)):
-            gradients, _ = self.gradients(weights, *batch)
-            if self.inner_optimizer == "adam":
-                gradients, state = _adam(gradients, state)
-            weights = weights | self.update(weights, gradients, step)
-            yield _Step(weights, state)
+    def inner_optimiser(self) -> InnerOptimiser:
+        if self.inner_optimizer == "sgd":
+            return super().inner_optimiser()
+        moments = {name: self.get_buffer(f"adam_moment_{i}") for i, name in enumerate(self.adaptable_weights())}
+        return Adam(self.update, AdamState(moments, self.get_buffer("adam_correction")))
 
     def meta_loss(self, episode: Episode) -> Outcome:
         support = episode.support_x, episode.support_y
         # Σ wᵢ·(θᵢ − θᵢ₋₁), regrouped so that plain Reptile needs only the last weights.
         factors = [1.0, *self._step_weights(), 0.0]
         terms = []
-        for i, step in enumerate(self._inner_steps(*support)):
+        for i, step in enumerate(self.descend(*support)):
             if factor := factors[i] - factors[i + 1]:
                 terms.append({name: factor * w if factor != 1 else w for name, w in step.weights.items()})
+        start = super().initial_weights()
         distances = [
             (weight - sum((term[name] for term in terms[1:]), terms[0][name])).square().sum()
-            for name, weight in self.initial_weights().items()
+            for name, weight in start.items()
         ]
         metrics = {"alignment": self._alignment(*support)} if self.log_alignment else {}
-        if len(episode.query_x):
+        if len(episode.query_y):
             predictions = self.conditioned(episode.support_x, step.weights)(episode.query_x)
             metrics |= self.query_outcome(predictions, episode.query_y).metrics
-        return Outcome(torch.stack(distances).sum() / 2, metrics, step.state)
+        state = {}
+        if isinstance(step.state, AdamState):
+            state = {f"adam_moment_{i}": moment for i, moment in enumerate(step.state.moments.values())}
+            state["adam_correction"] = step.state.correction
+        return Outcome(torch.stack(distances).sum() / 2, metrics, state)
 
     def _step_weights(self) -> Sequence[float]:
         if self.gradient_weights is not None and len(self.gradient_weights) != self.steps:
             raise InputError(f"gradient_weights needs one entry for each of the {self.steps} inner steps.")
         return self.gradient_weights or [1.0] * self.steps
 
-    def _alignment(self, x: Tensor, y: Tensor) -> Tensor:
+    def _alignment(self, x: Nested, y: Tensor) -> Tensor:
         batches = islice(self.mini_batches(x, y), max(2, self.steps))
         gradients = (self.gradients(self.initial_weights(), *batch)[0] for batch in batches)
         flat = [torch.cat([g.flatten() for g in gradient.values()]) for gradient in gradients]
         return torch.stack([torch.cosine_similarity(a, b, dim=0) for a, b in combinations(flat, 2)]).mean()
-
-
-def _adam(gradients: Weights, state: dict[str, Tensor]) -> tuple[Weights, dict[str, Tensor]]:
-    """Adam's direction, g / (√v̂ + ε), and its next state."""
-    correction = _BETA2 * state["adam_correction"] + (1 - _BETA2)
-    directions, following = {}, {"adam_correction": correction}
-    for i, (name, gradient) in enumerate(gradients.items()):
-        moment = torch.addcmul(_BETA2 * state[f"adam_moment_{i}"], gradient, gradient, value=1 - _BETA2)
-        directions[name] = gradient / (moment / correction).sqrt_().add_(_EPSILON)
-        following[f"adam_moment_{i}"] = moment
-    return directions, following

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.errors import require_at_least
-from fewshot.embedding import EmbeddingLearner
-from fewshot.task import Predictor, one_hot
+from fewshot.adaptation.task import Predictor
+from fewshot.learners.embedding import EmbeddingLearner
 
 
 class Ridge(EmbeddingLearner):
@@ -39,11 +39,16 @@ class Ridge(EmbeddingLearner):
         self.log_regulariser = nn.Parameter(torch.tensor(math.log(regulariser)))
         self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
 
+    def idle_options(self) -> dict[str, str]:
+        regresses = (self.objective.name if self.objective else self.history.objective) == "regression"
+        return super().idle_options() | ({"scale": "regression has no logits"} if regresses else {})
+
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
-        if support_y.is_floating_point():
-            targets = support_y.reshape(len(support), -1)
-        else:
-            targets = self.log_scale.exp() * one_hot(support_y, support.dtype)
+        objective = self.objective_for(support_y)
+        outputs = objective.as_outputs(support_y, support.dtype)
+        targets = outputs.reshape(len(support), -1)
+        if objective.gives_logits:
+            targets = self.log_scale.exp() * targets
         centre, bias = support.mean(0), targets.mean(0)
         x, y = support - centre, targets - bias
         ridge = self.log_regulariser.exp() * torch.eye(min(x.shape), dtype=x.dtype, device=x.device)
@@ -52,4 +57,4 @@ class Ridge(EmbeddingLearner):
             weight = x.T @ torch.linalg.solve_ex(x @ x.T + ridge, y).result
         else:
             weight = torch.linalg.solve_ex(x.T @ x + ridge, x.T @ y).result
-        return lambda queries: (queries - centre) @ weight + bias
+        return lambda queries: ((queries - centre) @ weight + bias).view(queries.shape[0], *outputs.shape[1:])

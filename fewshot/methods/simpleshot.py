@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from datamodules import Episode, InputError
 from datamodules.errors import require_at_least
-from fewshot.embedding import EmbeddingLearner, feature_size
-from fewshot.task import Outcome, Predictor, class_means, squared_distances
+from fewshot.adaptation.task import Outcome, Predictor, class_means, squared_distances
+from fewshot.learners.embedding import EmbeddingLearner, feature_size
 
 _CENTRE_MOMENTUM = 0.02
 
@@ -66,6 +66,11 @@ class SimpleShot(EmbeddingLearner):
         self.channels: int | None = getattr(network, "channels", None) if average else None
         self.classifier = nn.Linear(self.channels or feature_size(network, features), classes)
         self.register_buffer("centre", torch.zeros(self.classifier.in_features))
+
+    def idle_options(self) -> dict[str, str]:
+        return super().idle_options() | (
+            {} if hasattr(self.network, "channels") else {"average": "the network has no map"}
+        )
 
     def meta_loss(self, episode: Episode) -> Outcome:
         features, state = self.training_features(episode.support_x)

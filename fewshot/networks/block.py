@@ -4,15 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fewshot.adaptation.normalisation import Moments, Statistics, current_statistics, normalise, require_several_values
 from fewshot.kernels.convolution import convolve
 from fewshot.kernels.moments import moments_and_pool
-from fewshot.normalisation import Moments, Statistics, current_statistics, normalise
+from fewshot.recipes.blame import has_hooks
 
 
 class ConvBlock(nn.Module):
     """A 3×3 convolution, batch norm and, optionally, 2×2 max-pooling.
 
-    Inside a learner it takes a faster route to the same function; `fused = False` turns that off.
+    Inside a learner it takes a faster route to the same function, unless its layers have been hooked, wrapped or
+    replaced. `fused = False` turns that off.
     The convolution has no bias, because batch norm would subtract it.
     """
 
@@ -26,10 +28,18 @@ class ConvBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         statistics = current_statistics()
-        if statistics is not None and self.fused and not torch.compiler.is_exporting():
+        if statistics is not None and self.fused and self._as_built() and not torch.compiler.is_exporting():
             return self._fused(x, statistics)
         x = self.norm(self.conv(x))
         return F.max_pool2d(x, 2) if self.pool else x
+
+    def _as_built(self) -> bool:
+        conv, norm = self.conv, self.norm
+        if (type(conv), type(norm)) != (nn.Conv2d, nn.BatchNorm2d) or conv.bias is not None or norm.weight is None:
+            return False
+        geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
+        changed = any(has_hooks(layer) or "forward" in vars(layer) for layer in (conv, norm))
+        return not changed and geometry == ((3, 3), (self.stride,) * 2, (1, 1), (1, 1), 1, "zeros")
 
     def _fused(self, x: Tensor, statistics: Statistics) -> Tensor:
         """Pool first, and normalise a quarter of the values.
@@ -44,6 +54,7 @@ class ConvBlock(nn.Module):
             return values if sign is None else values * sign
 
         if (given := statistics.given(norm.running_mean, norm.running_var)) is None:
+            require_several_values(z)
             mean, variance, z = moments_and_pool(z, self.pool)
             statistics.record(Moments(signed(mean), variance))
         else:

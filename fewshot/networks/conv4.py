@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from datamodules import InputError
 from datamodules.errors import require_at_least, require_one_of
 from fewshot.networks.block import ConvBlock
-from fewshot.recipes import Recorded
+from fewshot.recipes.recording import Recorded
 
 
 class Conv4(Recorded, nn.Module):
@@ -26,6 +26,9 @@ class Conv4(Recorded, nn.Module):
         window: Average the last map over every square of this side, so that features depend less on position.
         norm_epsilon: What batch norm adds to the variance. TensorFlow's is 0.001.
     """
+
+    #: The options under which the same weights mean something else, which their shapes may not show.
+    defined_by = ("strided", "filters")
 
     def __init__(
         self,
@@ -62,6 +65,9 @@ class Conv4(Recorded, nn.Module):
             nn.init.zeros_(self.head.bias)
             if head_std is not None:
                 nn.init.normal_(self.head.weight, std=head_std)
+
+    def idle_options(self) -> dict[str, str]:
+        return {} if isinstance(self.head, nn.Linear) else {"head_std": "this network has no head"}
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:

@@ -8,7 +8,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from datamodules.errors import require_at_least, require_one_of
-from fewshot.recipes import Recorded
+from fewshot.recipes.recording import Recorded
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}
 
@@ -23,6 +23,8 @@ class MLP(Recorded, nn.Module):
         activation: The function between layers.
         init: PyTorch's default; He-normal weights; or weights of deviation 0.01. The last two zero the biases.
     """
+
+    defined_by = ("activation", "hidden")
 
     def __init__(
         self,
@@ -49,6 +51,9 @@ class MLP(Recorded, nn.Module):
                 else:
                     nn.init.trunc_normal_(layer.weight, std=0.01, a=-0.02, b=0.02)
                 nn.init.zeros_(layer.bias)
+
+    def idle_options(self) -> dict[str, str]:
+        return {} if self.body else {"activation": "this network has no hidden layer"}
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.body(x.flatten(1)))

@@ -1,8 +1,6 @@
 """Pretrained image backbones from timm."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,21 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules import InputError
-from fewshot.recipes import Recorded
+from datamodules.errors import require_at_least, require_at_most
+from datamodules.storage.images import MAX_SIZE
+from fewshot.recipes.building import weights_will_follow
+from fewshot.recipes.recording import Recorded
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
-
-_weights_follow = ContextVar("weights_follow", default=False)
-
-
-@contextmanager
-def weights_to_follow() -> Iterator[None]:
-    """Build backbones without downloading, because a checkpoint is about to supply their weights."""
-    token = _weights_follow.set(True)
-    try:
-        yield
-    finally:
-        _weights_follow.reset(token)
 
 
 class Pretrained(Recorded, nn.Module):
@@ -39,6 +28,7 @@ class Pretrained(Recorded, nn.Module):
         pretrained: Start from the published weights, rather than random ones.
     """
 
+    defined_by = ("name",)
     mean: Tensor
     deviation: Tensor
 
@@ -52,8 +42,10 @@ class Pretrained(Recorded, nn.Module):
         pretrained: bool = True,
     ) -> None:
         super().__init__()
+        require_at_least(1, size=size, outputs=outputs)
+        require_at_most(MAX_SIZE, size=size)
         self.unit_length = unit_length
-        self.backbone, self.size = _create(name, size, pretrained and not _weights_follow.get())
+        self.backbone, self.size = _create(name, size, pretrained and not weights_will_follow())
         self.backbone.requires_grad_(not frozen)
         for buffer, key in (("mean", "mean"), ("deviation", "std")):
             values: Sequence[float] = self.backbone.pretrained_cfg[key]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from datamodules.errors import require_at_least
 from fewshot.networks.block import ConvBlock
 from fewshot.networks.conv4 import image_shape
-from fewshot.recipes import Recorded
+from fewshot.recipes.recording import Recorded
 
 
 class _Residual(nn.Module):
@@ -36,6 +36,8 @@ class ResNet12(Recorded, nn.Module):
         outputs: The size of the linear head, or null to end at the features.
         filters: Channels in each block. MetaOptNet's wider form is [64, 160, 320, 640].
     """
+
+    defined_by = ("filters",)
 
     def __init__(
         self,

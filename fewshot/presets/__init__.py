@@ -6,22 +6,23 @@ An entry is merged over the entries that it lists under `extends`. Those named `
 
 import difflib
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from datamodules import InputError
+from datamodules.errors import InputError
 
 Entry = dict[str, Any]
 
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _FILES = ("parts", "sinusoid", "subspace", "omniglot", "mini-imagenet", "own-data", "paper")
 _PARTS = ("data/", "method/", "part/")
 
 
 @cache
 def _entries() -> dict[str, Entry]:
-    documents = (yaml.safe_load((files(__name__) / f"{file}.yaml").read_bytes()) for file in _FILES)
+    documents = (yaml.load(Path(__file__).with_name(f"{file}.yaml").read_bytes(), _LOADER) for file in _FILES)
     return {name: entry or {} for document in documents for name, entry in document.items()}
 
 

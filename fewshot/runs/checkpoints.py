@@ -1,7 +1,6 @@
-"""Reading and writing checkpoint files, and building a learner from one."""
+"""Finding and writing a run's checkpoint files."""
 
 import io
-import zipfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,9 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import nn
 
 from datamodules import InputError
-from datamodules.files import atomic_write
-from fewshot.learner import CHECKPOINT_FORMAT, MetaLearner
-from fewshot.networks.pretrained import weights_to_follow
-from fewshot.recipes import Recipe, build
-
-Checkpoint = dict[str, Any]
+from datamodules.storage.files import atomic_write
+from fewshot.learners.base import MetaLearner
+from fewshot.training.checkpoints import Checkpoint, read_checkpoint
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -48,58 +44,17 @@ def find_checkpoint(path: str | Path, which: str = "best") -> Path:
     raise InputError(f"There is no checkpoint in {path}. Name a folder that `fewshot fit` has written to.")
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Load tensors and primitives only."""
-    try:
-        # torch.load does not look at the archive's checksums.
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():
-                raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        version = int(checkpoint["fewshot"]["format"])
-    except Exception as error:  # A damaged file can raise almost anything.
-        raise InputError(
-            f"{path} is truncated, corrupt or not a fewshot checkpoint ({type(error).__name__}). "
-            "Restore it from a copy, or use the run's other checkpoint."
-        ) from error
-    if version > CHECKPOINT_FORMAT:
-        raise InputError(f"{path} has format {version}, which needs a newer fewshot. Upgrade the package.")
-    return checkpoint
-
-
-def untrained(recipe: Recipe, trust: Collection[str] | None) -> MetaLearner:
-    """Build a learner whose weights are yet to be loaded: nothing downloads, and the global generator stays put."""
-    with torch.random.fork_rng(devices=[]), weights_to_follow():
-        learner = build(recipe, trust)
-    if not isinstance(learner, MetaLearner):
-        raise InputError(f"The checkpoint describes a {type(learner).__name__}, which is not a learner.")
-    return learner
-
-
-def restore(checkpoint: Checkpoint, recipe: Recipe, trust: Collection[str] | None) -> MetaLearner:
-    """Build `recipe` and give it the checkpoint's weights, in evaluation mode."""
-    learner = untrained(recipe, trust)
-    learner.on_load_checkpoint(checkpoint)
-    try:
-        learner.load_state_dict(checkpoint["state_dict"])
-    except RuntimeError as error:
-        raise InputError(
-            f"The stored weights do not fit this model: {str(error).splitlines()[1].strip()} Settings that "
-            "change the weights' shapes cannot change after training."
-        ) from error
-    return learner.eval()
-
-
-def load(path: str | Path, *, trust: Collection[str] = (), network: nn.Module | None = None) -> MetaLearner:
+def load(
+    path: str | Path, *, trust: Collection[str] = (), network: nn.Module | None = None, **changes: Any
+) -> MetaLearner:
     """The learner of a run folder's best checkpoint, or of a checkpoint file, on the CPU and ready to adapt.
 
     Args:
         path: A run folder or a checkpoint.
         trust: Modules whose classes the checkpoint may build, beyond this package's.
         network: A module to load the weights into, for a learner that was given a live one.
+        changes: Other settings than the stored ones, such as `eval_inner_steps=10`.
     """
-    checkpoint = read_checkpoint(find_checkpoint(path))
-    recipe = checkpoint["fewshot"]["model"]
-    if network is not None:
-        recipe["init_args"]["network"] = network
-    return restore(checkpoint, recipe, [trust] if isinstance(trust, str) else trust)
+    changes |= {} if network is None else {"network": network}
+    trust = [trust] if isinstance(trust, str) else trust
+    return MetaLearner.load_from_checkpoint(find_checkpoint(path), trust=trust, **changes)

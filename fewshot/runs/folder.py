@@ -1,6 +1,7 @@
 """A run folder, and the rules for starting or resuming the run in it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,35 +10,38 @@ import yaml
 from filelock import FileLock, Timeout
 
 from datamodules import InputError
-from datamodules.files import atomic_write, remove_partial_files
+from datamodules.storage.files import atomic_write, remove_partial_files
+from fewshot.recipes.building import check_stored, flatten, resolve, with_defaults
 
 Config = dict[str, Any]
 
 # These say where and how a run executes, not what it computes. The data is compared by its contents.
 MAY_CHANGE = {
     *("run_dir", "preset", "trust", "checkpoint_seconds", "data.root", "data.download", "data.num_workers"),
+    *("model.tasks_per_chunk", "model.compile"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.max_time"),
 }
-
-
-def flatten(config: Any, prefix: str = "") -> Config:
-    """Settings under the dotted names that the command line uses."""
-    if not isinstance(config, dict):
-        return {prefix: config}
-    flat: Config = {}
-    for key, value in config.items():
-        flat |= flatten(value, prefix if key in ("init_args", "class_path") else f"{prefix}.{key}".lstrip("."))
-    return flat
+_SETTINGS = {"seed_everything", "trainer", "model", "data", "preset", "init_from", "checkpoint_seconds"}
+_HEADER = b"# The settings of this run. `fewshot fit` writes this file.\n"
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    """The (old, new) values of the settings that differ and matter. A setting on one side only is ignored."""
-    old, new = flatten(old), flatten(new)
-    # Only a section that is null on one side, or a release with other options, leaves a key unmatched.
-    sections = {key.rpartition(".")[0] for key in old.keys() ^ new.keys()}
-    keys = (old.keys() & new.keys()) | (sections & (old.keys() | new.keys()))
+    """The (old, new) values of the settings that differ and matter. One that is absent counts as null."""
+    old, new = flatten(with_defaults(old)), flatten(with_defaults(new))
+    # Another release of Lightning has other options, and a stored run leaves out those that evaluation does not take.
+    keys = {
+        key for key in old.keys() | new.keys() if key.startswith(("model", "data")) or key in old.keys() & new.keys()
+    }
+    keys |= {key.rpartition(".")[0] for key in old.keys() ^ new.keys()} & (old.keys() | new.keys())
     return {key: (old.get(key), new.get(key)) for key in sorted(keys - MAY_CHANGE) if old.get(key) != new.get(key)}
+
+
+def _import_paths(value: Any) -> list[str]:
+    """Whatever a parser might import: it reads a bare string as a path wherever a class is expected."""
+    if isinstance(value, dict | list):
+        return [path for item in (value.values() if isinstance(value, dict) else value) for path in _import_paths(item)]
+    return [value] if isinstance(value, str) and re.fullmatch(r"[^\W\d]\w*(\.\w+)+", value) else []
 
 
 class RunFolder:
@@ -61,31 +65,56 @@ class RunFolder:
         parts = ("model", "data", "trainer")
         if not isinstance(config, dict) or not all(isinstance(config.get(part), dict) for part in parts):
             raise InputError(f"{self.config_file} is damaged, or is not a run's. Use another --run_dir.")
+        return with_defaults(config)
+
+    def trusted_config(self, trust: Collection[str]) -> Config:
+        """The settings, which may be a stranger's, once they are known to name only known or trusted classes."""
+        config = self.read_config()
+        check_stored(config["model"], trust)
+        check_stored(config["data"], trust)
+        # Lightning's own callbacks, loggers and plugins are known.
+        for path in _import_paths(config["trainer"]):
+            if not re.fullmatch(
+                r"lightning\.(pytorch|fabric)\.(callbacks|loggers|plugins|profilers|strategies)\.[\w.]*\b[A-Z]\w+", path
+            ):
+                resolve(path, trust)
+        if config.keys() - _SETTINGS:
+            raise InputError(f"{self.config_file} is damaged: a run has no setting {min(config.keys() - _SETTINGS)!r}.")
         return config
 
     def write_config(self, config: Config) -> None:
         with atomic_write(self.config_file) as file:
+            file.write(_HEADER)
             yaml.safe_dump(config, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
     def check_same_run(self, config: Config) -> None:
         """Refuse unless the folder is unused, or holds this run with no more steps than are asked for."""
         saved = any(self.path.glob("checkpoints/[!.]*"))
-        if not self.config_file.exists():
-            if saved:
-                raise InputError(f"{self.path} holds checkpoints but no config.yaml. Use another --run_dir.")
+        if not (self.config_file.exists() and (self.last.exists() or self.best.exists())):
+            self._check_unused(saved)
             return
         changed = differences(self.read_config(), config)
         before, now = changed.get("trainer.max_steps", (0, 0))
         if now > before:
             del changed["trainer.max_steps"]
-        if changed and saved:  # A start that failed before its first checkpoint has nothing to lose.
+        if changed:
             lines = "".join(f"\n  {key}: {old} there, {new} here" for key, (old, new) in changed.items())
             raise InputError(
                 f"{self.path} holds a run with other settings:{lines}\n"
-                f"Use another --run_dir or, to resume that run, give --config {self.config_file} and --run_dir alone."
+                f"Use another --run_dir or, to resume that run, give --run_dir alone."
             )
         if self.best.exists() and not self.last.exists():
             raise InputError(f"{self.last} is missing. Copy best.ckpt there to resume from it.")
+
+    def _check_unused(self, saved: bool) -> None:
+        """A start that failed before its first checkpoint has nothing to lose. Any other file here is the user's."""
+        if saved:
+            raise InputError(
+                f"{self.path} holds checkpoints that are not a run's, or no config.yaml. Use another --run_dir."
+            )
+        ours = self.config_file.is_file() and self.config_file.read_bytes().startswith(_HEADER)
+        for path in (*self.results.glob("*"), *([] if ours else self.path.glob("config.yaml"))):
+            raise InputError(f"{path} is not a run's, and one here could write over it. Use another --run_dir.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

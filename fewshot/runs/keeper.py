@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -11,9 +12,15 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from fewshot.learner import MetaLearner
+from fewshot.adaptation.task import running
+from fewshot.execution.probing import abridged, on_either, probing
+from fewshot.learners.base import MetaLearner
 from fewshot.runs.folder import RunFolder
+from fewshot.runs.provenance import RunRecord
 from fewshot.runs.signals import REQUEUE, Interrupted, StopRequest, requeue_slurm_job
+
+# A run whose loss has grown by this factor has diverged, finite or not.
+_VAST = 1e6
 
 
 class RunKeeper(Checkpoint):
@@ -21,14 +28,14 @@ class RunKeeper(Checkpoint):
 
     Args:
         folder: Where to write.
-        record: Facts about the run that each checkpoint carries. The keeper adds its own to them.
+        record: Facts about the run that each checkpoint carries. The keeper brings them up to date.
         seconds: The longest time between saves. There is also one at each validation interval.
         on_ready: Called on the first process once every check has passed, before the first step.
     """
 
-    def __init__(self, folder: RunFolder, record: dict[str, Any], seconds: float, on_ready: Callable[[], None]) -> None:
+    def __init__(self, folder: RunFolder, record: RunRecord, seconds: float, on_ready: Callable[[], None]) -> None:
         self.folder, self.seconds, self.on_ready = folder, seconds, on_ready
-        self.record: dict[str, Any] = {"seconds": 0.0, "best": None, "validations": []} | record | {"finished": False}
+        self.record = replace(record, finished=False, diverged=False)
         self.stop = StopRequest()
         self.stop.listen(REQUEUE)  # At once, so that a warning during start-up is not fatal.
 
@@ -36,7 +43,9 @@ class RunKeeper(Checkpoint):
         # Lightning has just installed its own handlers, and puts back the earlier ones when it ends.
         self.stop.listen(signal.SIGTERM, signal.SIGINT, REQUEUE)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        self._started = self._saved_at - self.record["seconds"]
+        self._started = self._saved_at - self.record.seconds
+        if self.record.first_loss is None:
+            self.record.first_loss = _loss_on_first_episode(trainer, learner)
         if trainer.is_global_zero:
             self.on_ready()
 
@@ -68,18 +77,31 @@ class RunKeeper(Checkpoint):
         assert isinstance(learner, MetaLearner) and learner.scores
         if trainer.sanity_checking:
             return
-        scalars = learner.scores.scalars()
-        seconds = time.monotonic() - self._started
-        self.record["validations"].append({"step": trainer.global_step, "seconds": seconds, **scalars})
-        score = [scalars.get("accuracy", 0.0), -scalars["loss"]]
-        if math.isfinite(scalars["loss"]) and (self.record["best"] is None or score > self.record["best"]):
-            self.record["best"] = score
+        monitor, directions = learner.ranking(trainer.datamodule)  # type: ignore[attr-defined]
+
+        def merit(scores: dict[str, float]) -> tuple[float, float]:
+            value = scores.get(monitor, math.nan) * (1 if directions[monitor] == "max" else -1)
+            return (value, -scores["loss"]) if math.isfinite(value + scores["loss"]) else (-math.inf, -math.inf)
+
+        latest = {"step": trainer.global_step, "seconds": time.monotonic() - self._started, **learner.scores.scalars()}
+        best = max(map(merit, self.record.validations), default=(-math.inf, -math.inf))
+        self.record.validations.append(latest)
+        if merit(latest) > best:
             self._save(trainer, self.folder.best)
 
     def on_train_end(self, trainer: Trainer, learner: LightningModule) -> None:
         # Early stopping ends a run for good. A time limit ends only this job.
-        stopped_early = any(stopper.stopping_reason.value for stopper in trainer.early_stopping_callbacks)
-        self.record["finished"] = trainer.global_step >= trainer.max_steps or stopped_early
+        stopped_early = any(
+            stopper.stopped_epoch or getattr(stopper, "stopping_reason_message", None)
+            for stopper in trainer.early_stopping_callbacks
+        )
+        self.record.finished = trainer.global_step >= trainer.max_steps or stopped_early
+        # No step follows the last one, to show what it did to the weights.
+        limit = _VAST * max(1, abs(self.record.first_loss or 0))
+        validated = all(math.isfinite(entry["loss"]) for entry in self.record.validations[-1:])
+        self.record.diverged = self.record.finished and not (
+            validated and _loss_on_first_episode(trainer, learner) < limit
+        )
         self._save(trainer, self.folder.last)
 
     def _save(self, trainer: Trainer, path: Any) -> None:
@@ -90,10 +112,19 @@ class RunKeeper(Checkpoint):
         trainer.save_checkpoint(path, weights_only=False)
 
     def on_save_checkpoint(self, trainer: Trainer, learner: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self.record |= {"seconds": time.monotonic() - self._started, "max_steps": trainer.max_steps}
-        checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | {"run": self.record}
+        self.record.seconds, self.record.max_steps = time.monotonic() - self._started, trainer.max_steps
+        checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | {"run": asdict(self.record)}
         checkpoint["callbacks"].pop("Timer", None)  # `max_time` is for each job.
         _mark_between_steps(checkpoint, trainer.global_step * trainer.accumulate_grad_batches)
+
+
+def _loss_on_first_episode(trainer: Any, learner: Any) -> float:
+    """Of a few of its examples, which is enough to tell a sound learner from one that has blown up."""
+    data = trainer.datamodule
+    ways = data.size("train").ways
+    with torch.no_grad(), probing(learner), running(learner.device, ways, objective=data.objective):
+        episode = data.episode("train", 0).to(*learner.placement)
+        return on_either(lambda e: learner.meta_loss(e).loss.item(), abridged(episode, ways), lambda: episode)
 
 
 def _mark_between_steps(checkpoint: dict[str, Any], batches: int) -> None:

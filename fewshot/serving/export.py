@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import InputError
-from datamodules.files import atomic_write
-from fewshot.serving.adapted import Adapted
+from datamodules.storage.files import atomic_write
+from fewshot.serving.adapted import Adapted, require_finite
 
 METADATA_KEY = "fewshot.json"
 
@@ -33,12 +33,16 @@ class _Predictor(nn.Module):
         return outputs * deviation[width:] + mean[width:] if self.preprocessing["target"] else outputs
 
 
-def check_exportable(learner: Any, path: Path) -> None:
-    if learner.transductive:
+def _refuse_transduction(predictor: Any) -> None:
+    if predictor.transductive:
         raise InputError(
             "This learner is transductive: a query's prediction depends on the other queries in its batch, so "
             "there is no fixed predictor to export. Train with --model.normalisation support."
         )
+
+
+def check_exportable(learner: Any, path: Path) -> None:
+    _refuse_transduction(learner)
     if path.suffix.lower() not in (".pt2", ".onnx"):
         raise InputError(f"--output must end in .pt2 or .onnx, but is {path}.")
     if path.suffix.lower() == ".onnx" and not find_spec("onnxscript"):
@@ -47,6 +51,8 @@ def check_exportable(learner: Any, path: Path) -> None:
 
 def export(adapted: Adapted, example: Tensor, classes: list[str], preprocessing: dict[str, Any], path: Path) -> None:
     """Write `.pt2` or ONNX for any batch size, with the class names and the preprocessing as metadata."""
+    _refuse_transduction(adapted)
+    require_finite(adapted(adapted.sample), lambda row: f"support example {row + 1}")
     record = {"classes": classes, "output": "logits" if classes else "values", "preprocessing": preprocessing}
     metadata = json.dumps(
         record | {"input_shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}

@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from datamodules import InputError
-from datamodules.images import ImageFormat, class_folders, image_files
-from fewshot.learner import MetaLearner
-from fewshot.serving.adapted import Adapted
+from datamodules.storage.images import ImageFormat, class_folders, image_files
+from fewshot.learners.base import MetaLearner
+from fewshot.serving.adapted import Adapted, require_finite
 
 _PIXELS_PER_BATCH = 16 * 224 * 224
 # A transductive learner must see all queries at once, and one without a shared embedding all the support.
@@ -55,13 +55,18 @@ class ImageTask:
 
         if not (total := sum(1 for _ in files())):
             raise InputError(f"There are no images under {query}.")
-        if transductive := self.adapted.learner.transductive:
+        if transductive := self.adapted.transductive:
             _refuse_too_many(total, "query")
         for paths, x in self._batches(
             _progress(files(), "Labelling", total), total if transductive else self.batch_size
         ):
-            confidences, labels = self.adapted(x).softmax(1).max(1)
-            yield from zip(map(str, paths), [self.classes[i] for i in labels], confidences.tolist(), strict=True)
+            confidences, labels = require_finite(self.adapted(x).softmax(1), paths.__getitem__).max(1)
+            yield from zip(
+                map(str, paths),
+                [self.classes[i] for i in labels],
+                confidences.double().round(decimals=7).tolist(),
+                strict=True,
+            )
 
     def _batches(self, paths: Iterable[Path], size: int) -> Iterator[tuple[list[Path], Tensor]]:
         images = self._readable(paths)

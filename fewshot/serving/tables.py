@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from datamodules import InputError
-from datamodules.classes import rows_by_class
-from datamodules.items import Ids
-from datamodules.names import composed
-from datamodules.table import TableFormat
-from datamodules.table_files import TableFile, read_table
-from fewshot.learner import MetaLearner
-from fewshot.serving.adapted import Adapted
+from datamodules.sampling.classes import rows_by_class
+from datamodules.sources.table import TableFormat
+from datamodules.storage.items import Ids
+from datamodules.storage.names import composed
+from datamodules.storage.table_files import TableFile, read_table
+from fewshot.learners.base import MetaLearner
+from fewshot.serving.adapted import Adapted, require_finite
 
 _ROWS_PER_BATCH = 4096
 MOST_SUPPORT_ROWS = 20_000
@@ -37,7 +37,8 @@ class TableTask:
             raise InputError(f"{support} is over the limit of {MOST_SUPPORT_ROWS:,} support rows for one task.")
         # A feature such as a timestamp would lose its differences in float32, before it could be centred.
         offset = any(
-            abs(mean) > 1000 * deviation for mean, deviation in zip(format.mean, format.deviation, strict=True)
+            abs(mean) > min(1000 * deviation, 2**24)
+            for mean, deviation in zip(format.mean, format.deviation, strict=True)
         )
         self.example = torch.zeros(2, len(format.features), dtype=torch.float64 if offset else torch.float32)
         self.unreadable: list[str] = []
@@ -72,9 +73,18 @@ class TableTask:
         table = read_table(query, self.format.features, *self._reading)
         x = self.format.scaled(table.numbers(self.format.features))
         rows = range(1, len(x) + 1)
+
+        def where(row: int) -> str:
+            return f"row {table.frame.index[row]} of {query}"
+
         if not self.format.target:
-            confidences, labels = self._outputs(self.adapted, x).softmax(1).max(1)
-            return zip(rows, [self.classes[i] for i in labels.tolist()], confidences.tolist(), strict=True)
+            confidences, labels = require_finite(self._outputs(self.adapted, x).softmax(1), where).max(1)
+            return zip(
+                rows,
+                [self.classes[i] for i in labels.tolist()],
+                confidences.double().round(decimals=7).tolist(),
+                strict=True,
+            )
         values = torch.empty(len(x), dtype=torch.float64)
         tasks = self._groups_of(table)
         if len(tasks) > 1 and "" in self._groups:
@@ -86,10 +96,12 @@ class TableTask:
                 raise InputError(f"{query} asks about the task {task!r}, which has no row in the support table.")
             adapted = self._regression(self._values[self._groups[task]]) if task in self._groups else self.adapted
             values[members] = self._outputs(adapted, x[members])[:, 0].double()
-        return zip(rows, (values * self.format.deviation[-1] + self.format.mean[-1]).tolist(), strict=True)
+        return zip(
+            rows, require_finite(values * self.format.deviation[-1] + self.format.mean[-1], where).tolist(), strict=True
+        )
 
     def _outputs(self, adapted: Adapted, x: Tensor) -> Tensor:
-        # Attention holds a value for each query, support row and class.
-        rows = max(1, 2**26 // (min(len(self._values), MOST_SUPPORT_ROWS) * max(1, len(self.classes))))
-        parts = x.split(len(x) if self.learner.transductive else min(rows, _ROWS_PER_BATCH))
+        # Attention holds a value for each query and support row.
+        rows = max(1, 2**24 // min(len(self._values), MOST_SUPPORT_ROWS))
+        parts = x.split(len(x) if adapted.transductive else min(rows, _ROWS_PER_BATCH))
         return torch.cat([adapted(part) for part in parts]).cpu()

@@ -133,7 +133,7 @@ def run_peer(pipe: Connection, peer: str, tuned: bool, saved: str, device: str) 
         seconds = 0.0 if learner.second_order else min(timeit.repeat(partial(step, batches[0]), number=1, repeat=2))
         trials.append((seconds, network, step))
     _, network, step = min(trials, key=lambda trial: trial[0])
-    optimizer = learner.outer_loop.build(list(network.parameters()))
+    optimizer = learner.outer_loop.build(list(network.parameters()), learner.lr)
     while True:
         for episodes in batches:
             optimizer.zero_grad()

@@ -20,7 +20,7 @@ import datamodules
 import fewshot
 import fewshot.cli
 from benchmarks.contenders import Contender, first_step, peak_of, run_ours, run_peer
-from datamodules.images import ImageFormat
+from datamodules.storage.images import ImageFormat
 from fewshot.cli.process import keep_freed_memory
 from fewshot.networks.pretrained import DEFAULT_BACKBONE
 from fewshot.serving.adapted import untrained_learner
@@ -109,7 +109,7 @@ def memory(options: Any) -> Rows:
     for steps, tasks in ((5, 1), (20, 1), (50, 1), (5, 10)):
         extra = f"--model.inner_steps {steps} --data.tasks_per_step {tasks}".split()
         learner, data = first_step(name, options.root, "--data.tasks_per_step", "1", "--model.compile", "false")
-        learner.inner_steps, learner.trainer, learner._meta_gradient = steps, None, None
+        learner.inner_steps, learner.trainer, learner._fit = steps, None, None
         row: dict[str, Any] = {"inner steps": steps, "tasks": tasks}
         with tempfile.NamedTemporaryFile() as saved:
             torch.save((learner, [data.train_dataloader()[0].episodes]), saved.name)

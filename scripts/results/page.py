@@ -8,8 +8,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
-from fewshot.runs.results import Result, read_result
-from fewshot.tabulate import markdown
+from fewshot.reports.results import Result, read_result
+from fewshot.reports.tabulate import markdown
 from results.rows import PUBLISHED, ROWS, Row
 
 DOCS = Path(__file__).parents[2] / "docs"

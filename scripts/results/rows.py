@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from fewshot import presets
-from fewshot.runs.folder import flatten
+from fewshot.recipes.building import flatten
 
 Size = tuple[int | None, int]
 

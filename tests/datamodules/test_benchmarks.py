@@ -19,9 +19,9 @@ from PIL import Image
 import datamodules
 import fewshot
 from datamodules import InputError, MiniImageNet, Omniglot
-from datamodules.cache import cached_images
-from datamodules.episode import SPLITS
-from datamodules.ravi import CLASSES
+from datamodules.sampling.episode import SPLITS
+from datamodules.storage.cache import cached_images
+from datamodules.storage.ravi import CLASSES
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .* split in .* images, not")
 
@@ -229,7 +229,9 @@ def mirror(tmp_path, monkeypatch):
 def test_missing_omniglot_downloads_once_and_leaves_the_root_alone(mirror, omniglot, tmp_path, monkeypatch):
     for archive in omniglot.glob("*.zip"):
         shutil.copy(archive, mirror)
-        monkeypatch.setitem(datamodules.omniglot.MD5, archive.stem, hashlib.md5(archive.read_bytes()).hexdigest())
+        monkeypatch.setitem(
+            datamodules.sources.omniglot.MD5, archive.stem, hashlib.md5(archive.read_bytes()).hexdigest()
+        )
     (root := tmp_path / "empty").mkdir()
     assert fingerprints(Omniglot(root)) == fingerprints(Omniglot(omniglot))
     shutil.rmtree(mirror)
@@ -239,9 +241,9 @@ def test_missing_omniglot_downloads_once_and_leaves_the_root_alone(mirror, omnig
 
 def test_missing_mini_imagenet_downloads(mirror, mini_imagenet, monkeypatch):
     write_layout("cache", mini_imagenet, mirror)
-    for split, (name, _) in list(datamodules.mini_imagenet.DOWNLOADS.items()):
+    for split, (name, _) in list(datamodules.sources.mini_imagenet.DOWNLOADS.items()):
         md5 = hashlib.md5((mirror / name).read_bytes()).hexdigest()
-        monkeypatch.setitem(datamodules.mini_imagenet.DOWNLOADS, split, (name, md5))
+        monkeypatch.setitem(datamodules.sources.mini_imagenet.DOWNLOADS, split, (name, md5))
     assert fingerprints(MiniImageNet(queries=2)) == fingerprints(MiniImageNet(mini_imagenet, queries=2))
 
 

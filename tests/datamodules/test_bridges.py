@@ -4,7 +4,7 @@ import torchvision
 
 import fewshot
 from datamodules import FromDataset, FromLearn2Learn, InputError
-from datamodules.episode import SPLITS
+from datamodules.sampling.episode import SPLITS
 from tests.helpers import trainer
 
 

@@ -9,8 +9,8 @@ import torch
 
 import datamodules
 from datamodules import ClassTasks, Draws, EpisodicDataModule, InputError
-from datamodules.augment import Augment
-from datamodules.items import ArrayItems
+from datamodules.sampling.augment import Augment
+from datamodules.storage.items import ArrayItems
 from tests.helpers import Patterns
 
 

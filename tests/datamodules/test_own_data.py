@@ -8,10 +8,11 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from datamodules import ImageFolder, InputError, Table, table_files
-from datamodules.episode import SPLITS
-from datamodules.images import ImageFormat
-from datamodules.table_files import read_table
+from datamodules import ImageFolder, InputError, Table
+from datamodules.sampling.episode import SPLITS
+from datamodules.storage import table_files
+from datamodules.storage.images import ImageFormat
+from datamodules.storage.table_files import read_table
 
 GREY = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9), dtype=np.uint8)).resize((45, 30))
 

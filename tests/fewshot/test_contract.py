@@ -11,14 +11,14 @@ from torch.testing import assert_close
 
 import datamodules
 import fewshot
-from datamodules.items import ArrayItems
-from fewshot.batching import MetaGradient
-from fewshot.plan import Plan
+from datamodules.storage.items import ArrayItems
+from fewshot.execution.batching import MetaGradient
+from fewshot.execution.plan import Plan
 from tests.helpers import METHODS, Patterns, conv, double, patterns_for, trainer
 
 LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300}
 LEARNERS = {
-    cls for cls in vars(fewshot).values() if inspect.isclass(cls) and cls.__module__.startswith("fewshot.methods")
+    cls for name in fewshot.__all__ if inspect.isclass(cls := getattr(fewshot, name)) and "methods" in cls.__module__
 }
 
 
@@ -105,7 +105,7 @@ def test_batched_chunked_traced_and_looped_tasks_agree(trained):
     loader = patterns_for(learner).train_dataloader()
     first, second = loader[0], loader[1]
     for batch in (first, second):
-        batch.episodes = double(batch.episodes)
+        batch.drawn = double(batch.drawn)
     looped = MetaGradient(learner, learner.meta_loss, Plan(1))(second)
     assert sum(gradient.norm() for gradient in looped[0]) > 0
     if learner.plan == Plan(1):

@@ -12,12 +12,12 @@ from torch.testing import assert_close
 
 import datamodules
 import fewshot
-from fewshot.batching import MetaGradient
-from fewshot.forward import Conditioned
+from fewshot.adaptation.forward import Conditioned
+from fewshot.execution.batching import MetaGradient
+from fewshot.execution.plan import Plan
 from fewshot.kernels.convolution import convolve
 from fewshot.kernels.moments import moments_and_pool
 from fewshot.networks.block import ConvBlock
-from fewshot.plan import Plan
 from tests.helpers import (
     METHODS,
     SHAPE,
@@ -33,7 +33,7 @@ from tests.helpers import (
 
 def float64_batch(data, number=0):
     batch = data.train_dataloader()[number]
-    batch.episodes = double(batch.episodes)
+    batch.drawn = double(batch.drawn)
     return batch
 
 
@@ -104,7 +104,7 @@ def test_recomputed_steps_give_the_stored_graphs_gradient(plan, monkeypatch):
         float64_batch(Patterns()),
     )
     kept = sums(learner, batch, Plan(1))
-    monkeypatch.setattr(fewshot.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(fewshot.learners.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
     assert_close(sums(learner, batch, plan), kept)
 
 
@@ -210,7 +210,7 @@ def test_weight_decay_spares_biases_and_learned_rates():
 def test_dropout_follows_the_episode_also_through_recomputed_steps(monkeypatch):
     learner = fewshot.MAML(Wrapped(nn.Dropout()), inner_steps=2).double()
     whole = sums(learner, float64_batch(Patterns(tasks_per_step=2)), Plan(1))[0]
-    monkeypatch.setattr(fewshot.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(fewshot.learners.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
     second, first = (sums(learner, float64_batch(Patterns(tasks_per_step=1), n), Plan(1))[0] for n in (1, 0))
     assert_close(flat(whole), flat(first) + flat(second))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fewshot.compilation import capture
+from fewshot.execution.compilation import capture
 from fewshot.kernels.moments import moments_and_pool
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import fewshot
-from fewshot.muon import Muon
+from fewshot.training.muon import Muon
 
 
 def descend(optimizer, weights, gradients):

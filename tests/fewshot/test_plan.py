@@ -4,8 +4,8 @@ import pytest
 
 import datamodules
 import fewshot
-from fewshot.batching import as_tensors
-from fewshot.plan import choose_plan
+from fewshot.execution.batching import as_tensors
+from fewshot.execution.plan import choose_plan
 from tests.helpers import (
     Patterns,
     conv,

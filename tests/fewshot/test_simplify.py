@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fewshot.simplify import simplify
+from fewshot.execution.simplify import simplify
 
 
 def simplified(function, x):

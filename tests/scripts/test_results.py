@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fewshot.runs.results import read_result
+from fewshot.reports.results import read_result
 from tests.helpers import REPOSITORY
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -61,7 +61,7 @@ def assert_same_run(a, b):
     ],
 )
 def test_an_interrupted_run_ends_on_identical_weights(options, cli, omniglot, monkeypatch):
-    monkeypatch.setattr("fewshot.figures.evaluation_figures", lambda *_: {})
+    monkeypatch.setattr("fewshot.reports.figures.evaluation_figures", lambda *_: {})
     small = f"--data.root {omniglot} --model.network.filters 4 --data.tasks_per_step 2"
     fit = f"fit --preset {options} {small} {SHORT} {WITH_SIGNAL} --run_dir"
     cli(f"{fit} whole")

@@ -18,7 +18,8 @@ from PIL import Image
 
 import fewshot
 import fewshot.cli
-from fewshot import InputError, tabulate
+from fewshot import InputError
+from fewshot.reports import tabulate
 
 NAMES = ["-5", "=cmd()", "猫 & $co_1$"]
 

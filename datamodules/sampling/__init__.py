@@ -1,0 +1,1 @@
+"""Turning stored items and random numbers into episodes and batches."""

@@ -1,0 +1,94 @@
+"""What a DataModule hands to a learner."""
+
+from typing import Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from datamodules.sampling import nested
+from datamodules.sampling.nested import Nested
+from datamodules.storage.items import Items
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+
+class Episode(NamedTuple):
+    """One task's examples, or several tasks' along a leading dimension.
+
+    Class labels are integers from 0 to ways - 1, of shape (N,). Regression targets are floats of
+    shape (N, targets). Inputs are a tensor, or a dict or tuple of tensors. Examples come in random order.
+    """
+
+    support_x: Nested
+    support_y: Tensor
+    query_x: Nested
+    query_y: Tensor
+
+    def select(self, tasks: int | slice | list[int] | None) -> "Episode":
+        """Index the leading task dimension. `None` adds one."""
+        return nested.take(self, tasks)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Episode":
+        """Move to `device` and cast the floating-point parts to `dtype`."""
+        return nested.place(self, device, dtype)
+
+
+class EpisodeSize(NamedTuple):
+    """Classes in an episode, and examples of each. Regression has `ways=None`."""
+
+    ways: int | None
+    shots: int
+    queries: int
+
+
+class Batch:
+    """This process's share of the tasks of one step.
+
+    Attributes:
+        drawn: The tasks, stacked. Where there are `items`, the inputs are still row numbers.
+        indices: Each task's position in its split's stream.
+        seeds: A seed for each task's own randomness, such as dropout.
+        ways: Classes in each task, or `None` where it has none.
+        total: Tasks in the step, over all processes.
+        objective: The name of what the source takes these tasks to be, such as `regression`.
+        items: The store that the rows refer to, if its inputs recur unchanged. A learner may embed each just once.
+    """
+
+    # Not a dataclass, which Lightning would copy field by field at every step.
+    def __init__(
+        self,
+        drawn: Episode,
+        indices: range,
+        seeds: list[int],
+        ways: int | None,
+        total: int,
+        objective: str,
+        items: Items | None = None,
+    ) -> None:
+        self.drawn, self.indices, self.seeds, self.ways, self.total = drawn, indices, seeds, ways, total
+        self.objective, self.items = objective, items
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def episodes(self) -> Episode:
+        """The tasks, stacked, with their inputs."""
+        return self.drawn if self.items is None else looked_up(self.drawn, self.items)
+
+    def holding(self, episodes: Episode) -> "Batch":
+        """The same tasks in another form, such as another precision."""
+        return Batch(episodes, self.indices, self.seeds, self.ways, self.total, self.objective)
+
+    def to(self, device: torch.device, non_blocking: bool = True) -> Self:
+        """Move the episodes to `device`, in place. Lightning calls this. Row numbers stay on the host."""
+        if self.items is None:
+            self.drawn = nested.each(lambda part: part.to(device, non_blocking=non_blocking), self.drawn)
+        return self
+
+
+def looked_up(rows: Episode, items: Items) -> Episode:
+    """Episodes of row numbers, with each replaced by its item."""
+    support, queries = (items.gather(x.numpy().ravel()).unflatten(0, x.shape) for x in (rows.support_x, rows.query_x))
+    return rows._replace(support_x=support, query_x=queries)

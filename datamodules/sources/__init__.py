@@ -1,0 +1,1 @@
+"""One DataModule for each source of data."""

@@ -1,0 +1,151 @@
+"""Episodes from any labelled torch `Dataset`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from datamodules.base import EpisodicDataModule
+from datamodules.errors import InputError, require_one_of
+from datamodules.sampling import nested
+from datamodules.sampling.classes import ClassTasks, GroupTasks, rows_by_class
+from datamodules.sampling.episode import Split
+from datamodules.sampling.nested import Nested
+from datamodules.sampling.randomness import global_seed
+from datamodules.sampling.splitting import Splitter
+from datamodules.storage.digests import digest_of
+from datamodules.storage.images import ImageFormat, eight_bit, pixels_of
+from datamodules.storage.items import Ids, Items
+
+_TARGET_KEYS = ("label", "labels", "target", "y")
+
+
+def label_name(label: Any) -> str:
+    if getattr(label, "shape", None) and np.prod(label.shape) != 1:
+        raise InputError(
+            f"A class label is one value, but this has shape {tuple(label.shape)}. An item with several inputs is "
+            "((a, b), label) or a dict. For targets that are not classes, pass `objective` and `labels`."
+        )
+    return str(label.item() if hasattr(label, "item") else label)
+
+
+@dataclass(eq=False)
+class DatasetItems(Items):
+    """A data set's inputs or, `with_targets`, its (input, target) pairs, read as they are needed."""
+
+    dataset: Any
+    format: ImageFormat | None = None
+    inputs: Sequence[str] | None = None
+    target: str | None = None
+    with_targets: bool = False
+
+    random = True
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def pair(self, row: int) -> tuple[Any, Any]:
+        """An item's input and target, as the data set gives them."""
+        item = self.dataset[row]
+        if not isinstance(item, Mapping):
+            return item[0], item[1]
+        targets = [self.target] if self.target else [key for key in _TARGET_KEYS if key in item]
+        keys = self.inputs or [key for key in item if key not in targets and not isinstance(item[key], str)]
+        if len(targets) != 1 or not keys or targets[0] in keys or not {*keys, *targets} <= item.keys():
+            raise InputError(f"The items have the keys {list(item)}. Name one as `target`, and others as `inputs`.")
+        return item[keys[0]] if len(keys) == 1 else {key: item[key] for key in keys}, item[targets[0]]
+
+    def gather(self, ids: Ids) -> Nested:
+        pairs = (self.pair(int(row)) for row in (ids if len(ids) else [0]))
+        items = [(self._input(x), _target(y)) if self.with_targets else self._input(x) for x, y in pairs]
+        if len({tuple(x.shape for x in nested.tensors(item)) for item in items}) > 1:
+            raise InputError("The data set's inputs differ in shape. Pass `size`, or resize or pad in its transform.")
+        return nested.take(nested.stack(items), slice(len(ids)))
+
+    def _input(self, x: Any) -> Nested:
+        if isinstance(x, Mapping):
+            return {key: self._input(part) for key, part in x.items()}
+        if isinstance(x, tuple | list) and any(isinstance(part, Tensor | np.ndarray | Image.Image) for part in x):
+            return tuple(map(self._input, x))
+        if isinstance(x, Image.Image):
+            x = eight_bit(x)
+            x = self.format.convert(x) if self.format else pixels_of(x.convert("L" if x.mode in ("1", "L") else "RGB"))
+        x = torch.as_tensor(x)
+        return x / 255 if x.dtype == torch.uint8 else x.float() if x.is_floating_point() else x
+
+
+def _target(y: Any) -> Tensor:
+    """A single number becomes a vector of one, like a network's single output."""
+    y = torch.atleast_1d(torch.as_tensor(np.array(y) if isinstance(y, Image.Image) else y))
+    return y.float() if y.is_floating_point() else y.long()
+
+
+def dataset_tasks(items: DatasetItems, labels: Sequence[Any]) -> ClassTasks:
+    names = [label_name(label) for label in labels]
+    # Reading every item would take long, so the labels and a few items stand for the contents.
+    with global_seed(0):
+        sample = nested.tensors(items.gather(np.linspace(0, len(items) - 1, 8, dtype=np.int64)))
+    digest = digest_of(ascii(names).encode(), *(part.numpy().tobytes() for part in sample))
+    return (GroupTasks if items.with_targets else ClassTasks)(items, rows_by_class(names), digest)
+
+
+class FromDataset(EpisodicDataModule):
+    """Splits a data set of (input, label) pairs, or of dicts, by class: `FromDataset(CIFAR100("data"), ways=5)`.
+
+    Args:
+        dataset: Its inputs may be tensors, arrays or PIL images, or dicts or tuples of them.
+        labels: Each item's class. By default the data set's `targets`, or else one pass over it.
+        objective: Under any but `classification`, `labels` names each item's task, and the item holds its target.
+        inputs: Where items are dicts, the keys of the inputs. By default, all but the target and texts.
+        target: Where items are dicts, the key of the label. By default `label`, `labels`, `target` or `y`.
+        size: Squash PIL images to RGB squares of this side.
+        split_seed: Fixes which classes are held out.
+        val_classes: How many classes validate. By default a fifth, and at least five where possible.
+        test_classes: How many classes test, with the same default.
+    """
+
+    splitter: Splitter
+
+    def __init__(
+        self,
+        dataset: torch.utils.data.Dataset,
+        *,
+        labels: Sequence[Any] | None = None,
+        objective: Literal["classification", "regression", "multilabel", "dense"] = "classification",
+        inputs: Sequence[str] | None = None,
+        target: str | None = None,
+        size: int | None = None,
+        split_seed: int = 0,
+        val_classes: int | None = None,
+        test_classes: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_one_of(("classification", "regression", "multilabel", "dense"), objective=objective)
+        grouped = objective != "classification"
+        if grouped and (labels is None or kwargs.setdefault("ways", None)):
+            raise InputError(f"{objective} tasks have no `ways`, and need `labels`: the task of each item.")
+        super().__init__(**kwargs)
+        self.objective, self.labels = objective, labels
+        self.items = DatasetItems(dataset, ImageFormat(size) if size else None, inputs, target, grouped)
+        self.splitter = Splitter(split_seed, val_classes, test_classes)
+
+    @cached_property
+    def _all(self) -> ClassTasks:
+        labels, dataset = self.labels, self.items.dataset
+        if labels is None and getattr(dataset, "target_transform", None) is None:
+            labels = getattr(dataset, "targets", None)
+        if labels is None:
+            with global_seed(0):
+                labels = [self.items.pair(i)[1] for i in range(len(dataset))]
+        if len(labels) != len(dataset):
+            raise InputError(f"There are {len(labels)} labels for {len(dataset)} items. Pass `labels`.")
+        return dataset_tasks(self.items, labels)
+
+    def load(self, split: Split) -> ClassTasks:
+        classes = self._all.classes
+        return replace(self._all, classes={name: classes[name] for name in self.splitter(classes, split)})

@@ -1,0 +1,102 @@
+"""Mini-ImageNet (Vinyals et al., 2016) in Ravi and Larochelle's split of 64, 16 and 20 classes."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from datamodules.base import Dimensions, EpisodicDataModule
+from datamodules.errors import InputError
+from datamodules.sampling.augment import Augment
+from datamodules.sampling.classes import ClassTasks, rows_by_class
+from datamodules.sampling.episode import SPLITS, Split
+from datamodules.storage import mini_imagenet_layouts as layouts
+from datamodules.storage.cache import cached_images
+from datamodules.storage.download import data_folder, fetch
+from datamodules.storage.items import Ids
+from datamodules.storage.ravi import CLASSES
+
+URL = "https://zenodo.org/record/7978538/files"
+DOWNLOADS = {
+    "train": ("mini-imagenet-cache-train.pkl", "069993a77e65a83bbf8f8de4c9dcca68"),
+    "val": ("mini-imagenet-cache-validation.pkl", "f87ddf9b5211920dd73520274371eb6a"),
+    "test": ("mini-imagenet-cache-test.pkl", "12158d649fd08945294de4ad38cda81d"),
+}
+
+
+class MiniImageNet(EpisodicDataModule):
+    """Photographs as 3×84×84 floats in [0, 1].
+
+    Args:
+        root: A folder with the data in any usual layout. It may be read-only.
+        augment: Crop, flip and colour-jitter training images.
+        crop_size: The side of training images, from 16 to 84, when `augment` is on. Smaller ones train faster,
+            and evaluation stays at 84. The method must take images of any size.
+        download: Fetch the pickles into the cache folder if `root` holds no data.
+    """
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        augment: bool = True,
+        crop_size: int = 84,
+        download: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not 16 <= crop_size <= layouts.FORMAT.size:
+            raise InputError(f"crop_size must be from 16 to {layouts.FORMAT.size}, but is {crop_size}.")
+        self.root, self.augment, self.crop_size, self.download = root, augment, crop_size, download
+
+    def idle_options(self) -> dict[str, str]:
+        return super().idle_options() | (
+            {} if self.augment else {"crop_size": "only augmentation crops, and it is off"}
+        )
+
+    def preprocessing(self) -> dict[str, Any]:
+        return layouts.FORMAT.record()
+
+    def dimensions(self) -> Dimensions:
+        return super().dimensions()._replace(input_shape=(3, layouts.FORMAT.size, layouts.FORMAT.size))
+
+    def load(self, split: Split) -> ClassTasks:
+        root = data_folder(self.root, "mini-imagenet")
+        layout = layouts.find(root, split) or self._download(root, split)
+        images = cached_images(f"mini-imagenet-{split}", root, *layout)
+        classes = rows_by_class(images.labels)
+        _check_classes(classes, split, root)
+        augment = self._augmentation() if self.augment and split == "train" else None
+        return ClassTasks(images.items, classes, images.digest, augment)
+
+    def _augmentation(self) -> Augment:
+        # Smaller images show less of the scene, so that objects keep about their size in evaluation.
+        share = self.crop_size / layouts.FORMAT.size
+        return Augment(crop=0.7 * share, largest=share**0.5, size=self.crop_size, flip=True, jitter=0.2)
+
+    def _download(self, root: Path, split: Split) -> layouts.Layout:
+        name, md5 = DOWNLOADS[split]
+        advice = (
+            f"Put one of these in {root}, or in the folder that --data.root names: {split}/<wnid>/*.jpg; "
+            f"{split}.csv with images/ or with ILSVRC2012's training folders; {name}; or Gidaris's "
+            "miniImageNet_category_split_*.pickle."
+        )
+        # Mixing the user's copy with a downloaded one would mix two ways of resizing.
+        if self.root is not None and any(layouts.find(root, other) for other in SPLITS):
+            raise InputError(f"Mini-ImageNet's {split} split is missing. {advice}")
+        return layouts.from_pickle(fetch(URL, name, md5, allowed=self.download, advice=advice))
+
+
+def _check_classes(classes: dict[str, Ids], split: Split, root: Path) -> None:
+    if foreign := sorted(classes.keys() - CLASSES[split]):
+        raise InputError(
+            f"The {split} split in {root} holds {len(foreign)} class(es), such as {foreign[0]!r}, that are "
+            f"not among Ravi and Larochelle's {split} classes. Check that no splits are swapped or mixed; "
+            "for classes of your own, use the folder-<method> presets."
+        )
+    images, expected = sum(map(len, classes.values())), 600 * len(CLASSES[split])
+    if images != expected:
+        warnings.warn(
+            f"The {split} split in {root} has {images:,} images, not Mini-ImageNet's {expected:,}. "
+            "Results will not compare with published ones.",
+            stacklevel=2,
+        )

@@ -1,0 +1,1 @@
+"""Files, the cache, downloads, and readers of images and tables."""

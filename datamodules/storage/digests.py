@@ -1,0 +1,7 @@
+"""Short digests, for fingerprints and cache names."""
+
+import hashlib
+
+
+def digest_of(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]

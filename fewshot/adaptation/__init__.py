@@ -1,0 +1,1 @@
+"""What one task is made of: objectives, the functional forward pass, inner optimisers and solvers."""

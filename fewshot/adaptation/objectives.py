@@ -1,0 +1,143 @@
+"""What a task is: its loss, its named metrics and their directions, and the one that picks the best checkpoint."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from datamodules import InputError
+from fewshot.adaptation.task import one_hot
+from fewshot.recipes.recording import Recorded
+
+ObjectiveName = Literal["classification", "regression", "multilabel", "dense"]
+Direction = Literal["min", "max"]
+IGNORED = -100  # As in torch's cross-entropy.
+
+
+class Objective(Recorded):
+    """The base of objectives. A subclass writes `loss`, and may add `metrics`."""
+
+    name: ClassVar[str] = "custom"
+    #: Which way is better, for each metric that can rank checkpoints or runs.
+    directions: ClassVar[Mapping[str, Direction]] = {"loss": "min"}
+    #: The metric that picks the best checkpoint. The loss breaks ties.
+    monitor: ClassVar[str] = "loss"
+    #: Whether each example has one of the episode's ways for its label.
+    classifies: ClassVar[bool] = False
+    #: Whether predictions are logits, whose scale a head may learn, rather than values.
+    gives_logits: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        pass
+
+    def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        """A mean over the examples."""
+        raise NotImplementedError
+
+    def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Scalars besides the loss, by name."""
+        return {}
+
+    def as_outputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        """Targets in the shape of predictions, for heads that regress on them or read them."""
+        return targets.to(dtype)
+
+    def _require(self, holds: bool, needs: str, predictions: Tensor, targets: Tensor) -> None:
+        if not holds:
+            raise InputError(
+                f"The {self.name} objective needs {needs}, but the predictions have shape {tuple(predictions.shape)} "
+                f"and the targets {tuple(targets.shape)}, of type {targets.dtype}. Match the network to the data, "
+                "or set --model.objective."
+            )
+
+
+class Classification(Objective):
+    """Cross-entropy of (N, ways) logits and (N,) integer labels."""
+
+    name, monitor = "classification", "accuracy"
+    classifies = gives_logits = True
+    directions: ClassVar[Mapping[str, Direction]] = {"loss": "min", "accuracy": "max"}
+
+    def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        fits = predictions.ndim == 2 and targets.shape == predictions.shape[:1] and not targets.is_floating_point()
+        self._require(fits, "(N, ways) logits and (N,) integer labels", predictions, targets)
+        return F.cross_entropy(predictions, targets.long())
+
+    def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"accuracy": (predictions.argmax(1) == targets).to(predictions.dtype).mean()}
+
+    def as_outputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        return one_hot(targets, dtype)
+
+
+class Regression(Objective):
+    """Mean squared error of predictions and targets of one shape."""
+
+    name = "regression"
+
+    def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        self._require(predictions.shape == targets.shape, "predictions and targets of one shape", predictions, targets)
+        return (predictions - targets).square().mean()
+
+
+class MultiLabel(Objective):
+    """Binary cross-entropy of a logit for each label, and targets of the same shape that are 0 or 1.
+
+    `accuracy` counts each label of each example. `f1` is micro-averaged over an episode.
+    """
+
+    name, monitor, gives_logits = "multilabel", "f1", True
+    directions: ClassVar[Mapping[str, Direction]] = {"loss": "min", "accuracy": "max", "f1": "max"}
+
+    def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        self._require(predictions.shape == targets.shape, "logits and targets of one shape", predictions, targets)
+        return (F.softplus(predictions, threshold=40) - predictions * targets.to(predictions.dtype)).mean()
+
+    def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        chosen, true = (predictions > 0).to(predictions.dtype), (targets > 0.5).to(predictions.dtype)
+        positives, wrong = chosen.sum() + true.sum(), (chosen - true).abs()
+        return {"accuracy": 1 - wrong.mean(), "f1": 1 - wrong.sum() / positives.clamp(min=1)}
+
+    def as_outputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        return 2 * targets.to(dtype) - 1
+
+
+class Dense(Objective):
+    """Cross-entropy at each position: (N, classes, …) logits and (N, …) integer labels, of which −100 are ignored.
+
+    `miou` is the mean intersection over union of the classes that an episode's queries show or are given.
+    """
+
+    name, monitor, gives_logits = "dense", "miou", True
+    directions: ClassVar[Mapping[str, Direction]] = {"loss": "min", "accuracy": "max", "miou": "max"}
+
+    def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        fits = predictions.ndim > 2 and targets.shape == predictions[:, 0].shape and not targets.is_floating_point()
+        self._require(fits, "(N, classes, …) logits and (N, …) integer labels", predictions, targets)
+        return F.cross_entropy(predictions.movedim(1, -1).flatten(0, -2), targets.flatten().long())
+
+    def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        classes, labels = torch.arange(predictions.shape[1], device=targets.device), targets.reshape(-1, 1)
+        chosen, true = (predictions.argmax(1).reshape(-1, 1) == classes) & (labels != IGNORED), labels == classes
+        both, either = ((x.sum(0)).to(predictions.dtype) for x in (chosen & true, chosen | true))
+        return {"accuracy": both.sum() / true.sum(), "miou": (both / either.clamp(min=1)).sum() / (either > 0).sum()}
+
+
+OBJECTIVES = {kind.name: kind() for kind in (Classification, Regression, MultiLabel, Dense)}
+
+
+def objective_named(objective: "str | Objective") -> Objective:
+    if isinstance(objective, Objective):
+        return objective
+    if objective not in OBJECTIVES:
+        raise InputError(f"objective must be one of {', '.join(OBJECTIVES)}, or an Objective, but is {objective!r}.")
+    return OBJECTIVES[objective]
+
+
+def undeclared(targets: Tensor, trained_for: str | None) -> Objective:
+    """The objective of a direct `adapt` call. Integer labels classify, unless training declared another kind."""
+    if trained_for not in (None, "classification", "regression"):
+        return objective_named(trained_for)
+    return OBJECTIVES["regression" if targets.is_floating_point() else "classification"]

@@ -1,0 +1,78 @@
+"""Inner optimisers: `init` and `update`, with the state passed in and out, so that tasks share nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fewshot.adaptation.task import Weights
+
+Rule = Callable[[Weights, Weights, int], Weights]
+
+
+class InnerOptimiser(Protocol):
+    def init(self, weights: Weights) -> Any:
+        """The state that a task starts from, given the weights that adapt."""
+
+    def update(self, weights: Weights, gradients: Weights, loss: Tensor, state: Any) -> tuple[Weights, Any]:
+        """The weights that one step changes, and the next state. Neither input is modified."""
+
+
+@dataclass
+class Stateless:
+    """A rule of (weights, gradients, step), such as SGD with fixed or learned rates. The state counts the steps."""
+
+    rule: Rule
+
+    def init(self, weights: Weights) -> int:
+        return 0
+
+    def update(self, weights: Weights, gradients: Weights, loss: Tensor, state: int) -> tuple[Weights, int]:
+        return self.rule(weights, gradients, state), state + 1
+
+
+class AdamState(NamedTuple):
+    """What Adam carries from step to step.
+
+    Attributes:
+        moments: v, the running mean of each weight's squared gradient.
+        correction: The weight of all past gradients in v, 1 − β₂ᵗ, which stands in for the step count.
+        step: The steps of this task.
+    """
+
+    moments: Weights
+    correction: Tensor
+    step: int = 0
+
+
+@dataclass
+class Adam:
+    """Adam with β₁ = 0 (Kingma and Ba, 2015), which hands `rule` its direction in place of the gradient.
+
+    v ← β₂·v + (1 − β₂)·g²
+    direction = g / (√(v / (1 − β₂ᵗ)) + ε)
+    """
+
+    rule: Rule
+    start: AdamState | None = None
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+
+    def init(self, weights: Weights) -> AdamState:
+        if self.start:
+            return self.start
+        moments = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        return AdamState(moments, next(iter(moments.values())).new_zeros(()))
+
+    def update(self, weights: Weights, gradients: Weights, loss: Tensor, state: AdamState) -> tuple[Weights, AdamState]:
+        correction = self.beta2 * state.correction + (1 - self.beta2)
+        moments, directions = dict(state.moments), {}
+        for name, g in gradients.items():
+            moments[name] = torch.addcmul(self.beta2 * moments[name], g, g, value=1 - self.beta2)
+            mean_square = moments[name] / correction
+            if g.requires_grad:  # The root's derivative is infinite where a gradient is zero.
+                mean_square = mean_square + self.epsilon**3
+            directions[name] = g / (mean_square.sqrt() + self.epsilon)
+        return self.rule(weights, directions, state.step), AdamState(moments, correction, state.step + 1)

@@ -1,0 +1,121 @@
+"""What the code of one task can ask about it, and what it hands back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from datamodules import InputError
+from datamodules.sampling.nested import Nested, tensors
+
+Predictor = Callable[[Nested], Tensor]
+Weights = dict[str, Tensor]
+
+
+class Outcome(NamedTuple):
+    """What one training task gives the outer loop.
+
+    Attributes:
+        loss: The scalar whose gradient, averaged over tasks, updates the learner.
+        metrics: Scalars to average and log under `train/`.
+        state: New values for the learner's buffers, by name. Every task of a step starts from the
+            same buffers, and the mean of what they return is stored.
+    """
+
+    loss: Tensor
+    metrics: Mapping[str, Tensor] = MappingProxyType({})
+    state: Mapping[str, Tensor] = MappingProxyType({})
+
+
+class TaskSettings(NamedTuple):
+    """Constants that a task cannot read from its tensors while it is batched with others.
+
+    Attributes:
+        ways: The number of classes, if known.
+        batched: Whether the task runs under `torch.func.vmap`.
+        autocast: The reduced precision that networks run in. All else keeps the weights' precision.
+        objective: What the source takes its tasks to be, or `None` in a direct call of `adapt`.
+    """
+
+    ways: int | None = None
+    batched: bool = False
+    autocast: torch.dtype | None = None
+    objective: str | None = None
+
+
+_settings = ContextVar("task_settings", default=TaskSettings())  # noqa: B039
+current_settings = _settings.get
+
+
+@contextmanager
+def task_settings(settings: TaskSettings) -> Iterator[None]:
+    token = _settings.set(settings)
+    try:
+        yield
+    finally:
+        _settings.reset(token)
+
+
+@contextmanager
+def running(
+    device: torch.device, ways: int | None = None, batched: bool = False, objective: str | None = None
+) -> Iterator[None]:
+    """The surroundings of a task. Autocast is held back for networks, so updates and solvers stay exact."""
+    reduced = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    with task_settings(TaskSettings(ways, batched, reduced, objective)), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def check_support(support_x: Nested, support_y: Tensor) -> None:
+    parts = [*tensors(support_x), support_y]
+    if len(parts) < 2 or not all(isinstance(part, Tensor) for part in parts):
+        raise InputError("The support targets must be a torch tensor, and the inputs one, or a dict or tuple of them.")
+    if not all(part.ndim for part in parts) or {len(part) for part in parts} != {len(support_y) or None}:
+        raise InputError(
+            "The support set needs one or more inputs, and a target for each, but their shapes are "
+            f"{' and '.join(str(tuple(part.shape)) for part in parts)}."
+        )
+
+
+def count_ways(support_y: Tensor) -> int:
+    """The number of classes that the support labels span. Unlike `max()`, it works in a batched task."""
+    if ways := current_settings().ways:
+        return ways
+    present = support_y.unique().tolist()
+    if support_y.is_floating_point() or support_y.ndim != 1 or not present or present != [*range(len(present))]:
+        raise InputError(
+            "Support labels must be a vector of integers from 0 to ways - 1, with an example of each. "
+            f"These have type {support_y.dtype}, shape {tuple(support_y.shape)} and values {present[:10]}."
+        )
+    return len(present)
+
+
+def check_ways(method: str, outputs: int, ways: int) -> None:
+    """Refuse a task whose classes do not match a fixed head."""
+    if outputs != ways:
+        raise InputError(
+            f"{method}'s head has {outputs} outputs, so it cannot learn {ways}-way tasks. Use {outputs} "
+            f"classes, train it with --data.ways {ways}, or use a method with no head, such as ProtoNet."
+        )
+
+
+def one_hot(support_y: Tensor, dtype: torch.dtype) -> Tensor:
+    """Support labels as an (examples, ways) matrix."""
+    return (support_y[:, None] == torch.arange(count_ways(support_y), device=support_y.device)).to(dtype)
+
+
+def class_means(features: Tensor, support_y: Tensor) -> Tensor:
+    """The (ways, features) mean of each class's rows. Classes may differ in size."""
+    members = one_hot(support_y, features.dtype)
+    return (members / members.sum(0)).T @ features
+
+
+def squared_distances(queries: Tensor, points: Tensor) -> Tensor:
+    """‖query − point‖² for every pair, without forming the differences."""
+    centre = points.mean(0).detach()  # Centring keeps the expansion accurate far from the origin.
+    queries, points = queries - centre, points - centre
+    return queries.square().sum(1, keepdim=True) - 2 * queries @ points.T + points.square().sum(1)

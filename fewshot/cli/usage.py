@@ -1,0 +1,71 @@
+"""One screen of the options that people change, with their values under a preset or a run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fewshot.recipes.building import flatten, with_defaults
+
+_EPISODES = {
+    "data.root": "where the data is",
+    "data.label": "a table's column of classes",
+    "data.task": "a table's column of tasks, in regression",
+    "data.target": "a table's column to predict, in regression",
+    "data.ways": "classes in an episode",
+    "data.shots": "support examples of each class",
+    "data.queries": "queries of each class",
+}
+_ADAPTING = {
+    "model.inner_steps": "adaptation steps",
+    "model.inner_lr": "their size",
+    "model.adapted": 'which weights they change, such as "[head.*]"',
+    "model.normalisation": "batch norm's statistics: support, running or transductive",
+}
+_RUNNING = {
+    "trainer.devices": "how many processes",
+    "trainer.precision": "bf16-mixed, 32-true or 64-true",
+    "model.tasks_per_chunk": "tasks that run together; lower it to save memory",
+}
+FIT = {
+    "preset": "settings to start from; `fewshot presets` lists them",
+    "run_dir": "the run's folder; alone, it resumes that run",
+    "config": "a YAML file of options",
+    "init_from": "a run, checkpoint or state dict for the network to start from",
+    "seed_everything": "fixes the first weights and the training episodes",
+    **_EPISODES,
+    "data.size": "the side that images are resized to",
+    "data.tasks_per_step": "the meta-batch",
+    "model": "the method's class",
+    "model.network": "the network's class or factory function",
+    **_ADAPTING,
+    "model.lr": "the outer learning rate",
+    "trainer.max_steps": "the run's length",
+    "trainer.val_check_interval": "steps between validations",
+    **_RUNNING,
+}
+EVALUATE = {
+    "run_dir": "the run's folder",
+    "checkpoint": "best or last",
+    "output": "a .json file to write the result to as well",
+    "trust": "a module whose classes the run may build",
+    "data": "another DataModule's class, for a cross-domain test",
+    **_EPISODES,
+    "data.val_episodes": "episodes in `validate`",
+    "data.test_episodes": "episodes in `test`",
+    **_ADAPTING,
+    **_RUNNING,
+}
+
+
+def usage(command: str, description: str | None, options: Mapping[str, str], base: dict[str, Any]) -> str:
+    """With a `base`, only the options that its classes have."""
+    values = flatten(with_defaults(base))
+    if base:
+        options = {k: text for k, text in options.items() if k in values or not k.startswith(("model.", "data."))}
+    heads = {name: f"--{name} {'' if values.get(name) is None else values[name]}" for name in options}
+    width = max(map(len, heads.values()))
+    lines = "".join(f"  {heads[name]:<{width}}  {text}\n" for name, text in options.items())
+    return (
+        f"usage: fewshot {command} [options]\n\n{description}\n\n{lines}\n"
+        "--print_config lists every setting, --model.help CLASS and --data.help CLASS explain a\n"
+        "class's options, and --help_all shows Lightning's."
+    )

@@ -1,0 +1,1 @@
+"""How tasks run: batched, traced or compiled, and the checks that this changes no answer."""

@@ -1,0 +1,1 @@
+"""`MetaLearner`, and the base of each family of methods."""

@@ -1,0 +1,194 @@
+"""What methods that take gradient steps have to hand. The loop itself is in `methods/maml.py`."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import count
+from typing import Any, ClassVar, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from datamodules import Draws, EpisodicDataModule, InputError
+from datamodules.errors import require_at_least, require_at_most, require_one_of
+from datamodules.sampling import nested
+from datamodules.sampling.nested import Nested
+from fewshot.adaptation.forward import Conditioned
+from fewshot.adaptation.gradients import gradients_and_loss, recomputed_gradients_and_loss
+from fewshot.adaptation.normalisation import norm_layers
+from fewshot.adaptation.task import Weights, check_support, check_ways, count_ways, current_settings
+from fewshot.execution.choice import Wishes
+from fewshot.execution.probing import probing
+from fewshot.execution.reach import require_replaceable
+from fewshot.learners.base import MetaLearner
+
+T = TypeVar("T")
+
+MAX_STEPS = 10_000
+# Inner steps beyond these keep no activations: the backward pass computes them again.
+STEPS_KEPT_IN_MEMORY = 5
+
+
+class InnerLoopLearner(MetaLearner):
+    """The settings of an inner loop, the weights that it changes, its mini-batches and their gradients.
+
+    Args:
+        network: A module with one output per way, or per regression target.
+        inner_steps: Adaptation steps in training.
+        eval_inner_steps: Adaptation steps in evaluation, if they differ.
+        inner_lr: The step size, for a loss that is a mean over examples.
+        inner_batch: Examples in each step's mini-batch. By default, the whole support set.
+        eval_inner_batch: The mini-batch size in evaluation, if it differs.
+        sampling: Mini-batches `cycle` through reshuffled passes, or are each drawn afresh (`replace`).
+        adapted: Patterns, such as `head.*`, for the names of the weights that adapt. By default, all do.
+        adapt_norm: Whether batch norm's scale and shift adapt too.
+    """
+
+    needs_head = True
+    #: Whether inner gradients stay in the graph, so that the meta-gradient flows through them.
+    second_order: ClassVar[bool]
+    #: What `adapted` patterns see before the names of `adapted_module`'s weights.
+    adapted_prefix: ClassVar[str] = ""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        inner_steps: int = 1,
+        eval_inner_steps: int | None = None,
+        inner_lr: float = 0.01,
+        inner_batch: int | None = None,
+        eval_inner_batch: int | None = None,
+        sampling: Literal["cycle", "replace"] = "cycle",
+        adapted: Sequence[str] | None = None,
+        adapt_norm: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, **kwargs)
+        require_at_least(0, inner_steps=inner_steps, eval_inner_steps=eval_inner_steps, inner_lr=inner_lr)
+        require_at_most(MAX_STEPS, inner_steps=inner_steps, eval_inner_steps=eval_inner_steps)
+        require_at_least(1, inner_batch=inner_batch, eval_inner_batch=eval_inner_batch)
+        require_one_of(("cycle", "replace"), sampling=sampling)
+        self.inner_steps, self.eval_inner_steps, self.inner_lr = inner_steps, eval_inner_steps, inner_lr
+        self.inner_batch, self.eval_inner_batch, self.sampling = inner_batch, eval_inner_batch, sampling
+        self.adapted, self.adapt_norm = [adapted] if isinstance(adapted, str) else adapted, adapt_norm
+
+    @property
+    def steps(self) -> int:
+        """The number of adaptation steps in the present mode."""
+        return self.inner_steps if self.training or self.eval_inner_steps is None else self.eval_inner_steps
+
+    # Weights.
+
+    @property
+    def adapted_module(self) -> nn.Module:
+        """The part of the learner that the inner loop runs and changes."""
+        return self.network
+
+    def predictor(self, support_x: Nested, weights: Weights | None) -> Conditioned:
+        """That part as a function of queries, at these weights."""
+        return Conditioned(self.adapted_module, support_x, self.normalisation, weights, self.kept.layers)
+
+    def initial_weights(self) -> Weights:
+        """Every weight that the outer loop trains, whether or not it adapts."""
+        return {name: w for name, w in self.adapted_module.named_parameters() if w.requires_grad}
+
+    def adaptable_weights(self) -> Weights:
+        """The weights that `adapted` chooses among. What a method learns for each is kept for all of these."""
+        layers = [] if self.adapt_norm else norm_layers(self.adapted_module)
+        fixed = {id(weight) for layer in layers for weight in layer.parameters()}
+        return {n: w for n, w in self.adapted_module.named_parameters() if w.requires_grad and id(w) not in fixed}
+
+    def adapting_weights(self) -> Weights:
+        """The initial values of the weights that adapt."""
+        weights, chosen = self.adaptable_weights(), set()
+        for pattern in self.adapted or ():
+            if not (matches := {name for name in weights if fnmatchcase(self.adapted_prefix + name, pattern)}):
+                names = [self.adapted_prefix + name for name in weights]
+                raise InputError(
+                    f"The pattern {pattern!r} in `adapted` matches no weight that can adapt. These can: "
+                    f"{', '.join(names if len(names) < 13 else [*names[:6], '…', *names[-6:]])}."
+                )
+            chosen |= matches
+        return weights if self.adapted is None else {name: w for name, w in weights.items() if name in chosen}
+
+    # Steps.
+
+    def mini_batches(self, x: Nested, y: Tensor) -> Iterator[tuple[Nested, Tensor]]:
+        """An endless run of mini-batches.
+
+        Their positions are the same in every task. Episodes come in random order, so the batches are
+        random all the same, follow the episode, and need no generator.
+        """
+        size = self.inner_batch if self.training else self.eval_inner_batch or self.inner_batch
+        while size is None or size >= len(y):
+            yield x, y
+        pending = np.empty(0, dtype=np.int64)
+        for number in count():
+            order = Draws(0, "inner batches", [number]).permutation(len(y))[0]
+            pending = np.concatenate([pending, order]) if self.sampling == "cycle" else order[:size]
+            while len(pending) >= size:
+                yield nested.take((x, y), torch.from_numpy(pending[:size]).to(y.device, non_blocking=True))
+                pending = pending[size:]
+
+    def gradients(self, weights: Weights, x: Nested, y: Tensor, step: int = 0) -> tuple[Weights, Tensor]:
+        """The loss of a mini-batch at `weights`: its gradient by those that adapt, and its value."""
+        adapting = list(self.adapting_weights())
+        names = [*adapting, *(name for name in weights if name not in adapting)]
+        differentiable = self.second_order and torch.is_grad_enabled()
+
+        def loss(*tensors: Tensor) -> Tensor:
+            named, rest = dict(zip(names, tensors, strict=False)), iter(tensors[len(names) :])
+            inputs, targets = nested.each(lambda _: next(rest), (x, y))
+            return self.loss(self.predictor(inputs, named).support_output, targets)
+
+        tensors = [*(weights[name] for name in names), *nested.tensors((x, y))]
+        if differentiable and step >= STEPS_KEPT_IN_MEMORY:
+            *found, value = recomputed_gradients_and_loss(loss, tensors, len(adapting))
+        else:
+            *found, value = gradients_and_loss(loss, tensors, len(adapting), differentiable=differentiable)
+        return dict(zip(adapting, found, strict=True)), value
+
+    # Checks.
+
+    def check_task(self, support_x: Nested, support_y: Tensor) -> None:
+        """Refuse a support set that does not suit the network, unless a Trainer has checked its source."""
+        check_support(support_x, support_y)
+        if not self.adapting_weights():
+            raise InputError(f"{type(self).__name__} has no weight to adapt. Unfreeze a part of the network.")
+        settings = current_settings()
+        if settings.ways is None and not settings.batched and self.objective_for(support_y).classifies:
+            with torch.no_grad(), probing(self.adapted_module):
+                outputs = self.predictor(nested.take(support_x, slice(2)), None).support_output
+            if outputs.ndim == 2 and not support_y.is_floating_point():  # The objective reports any other kind.
+                check_ways(type(self).__name__, outputs.shape[1], count_ways(support_y))
+
+    def check(self, data: EpisodicDataModule, stage: str) -> None:
+        super().check(data, stage)
+        if self.adapted_module is self.network:
+            x = data.sample(data.splits(stage)[0]).to(*self.placement).support_x
+            require_replaceable(self.network, nested.take(x, [0, -1]), self.adapting_weights())
+
+    def idle_options(self) -> dict[str, str]:
+        idle = {} if norm_layers(self.adapted_module) else {"adapt_norm": "no batch norm is within the inner loop"}
+        if not (self.inner_batch or self.eval_inner_batch):
+            idle["sampling"] = "there is no inner_batch"
+        return super().idle_options() | idle
+
+    def wishes(self) -> Wishes:
+        kept = min(self.inner_steps, STEPS_KEPT_IN_MEMORY) if self.second_order else 0
+        return (
+            super()
+            .wishes()
+            ._replace(
+                weight_copies=max(1, self.inner_steps // 10),
+                support_passes=max(1, 2 * kept),
+                recomputes=self.second_order and self.inner_steps > STEPS_KEPT_IN_MEMORY,
+            )
+        )
+
+
+def last(items: Iterator[T]) -> T:
+    """The final item, keeping none of the others."""
+    return deque(items, maxlen=1)[0]

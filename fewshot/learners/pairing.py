@@ -1,0 +1,89 @@
+"""Finding out before the first step that a learner does not suit its data."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+
+from datamodules import ClassTasks, Episode, EpisodicDataModule, InputError, Split
+from datamodules.sampling.loader import require_every_class
+from datamodules.sampling.nested import tensors
+from fewshot.adaptation.normalisation import require_running_statistics
+from fewshot.adaptation.objectives import objective_named
+from fewshot.adaptation.task import running
+from fewshot.execution.probing import on_either, probing
+from fewshot.learners.footprint import check_memory
+from fewshot.recipes.blame import is_stock
+from fewshot.training.evaluation import no_graph
+from fewshot.training.leaks import LeakError, Seen
+
+
+def check_pairing(learner: Any, data: EpisodicDataModule, stage: str) -> None:
+    """`learner` is a `MetaLearner`."""
+    name, objective = type(learner).__name__, learner.objective or objective_named(data.objective)
+    if not (objective.classifies or learner.regresses):
+        raise InputError(f"{name} only classifies, and this data is {objective.name}. Try MAML or Ridge.")
+    if stage == "fit" and learner.supervised != bool(data.supervised_batch):
+        needs = "mini-batches: set" if learner.supervised else "episodes: unset"
+        raise InputError(f"{name} trains on {needs} --data.supervised_batch.")
+    if learner.kept.wish or (learner.normalisation == "running" and not learner.shared_embedding()):
+        require_running_statistics(learner.network)
+    for split in data.splits(stage):
+        if split != "train":
+            _check_leaks(learner.history.seen, data, split)
+        with no_graph(), probing(learner), running(learner.placement[0], objective=data.objective):
+            _try_one_episode(learner, data, split)
+
+
+def _check_leaks(seen: Seen, data: EpisodicDataModule, split: Split) -> None:
+    try:
+        seen.refuse(data, split)
+    except LeakError as leak:
+        # A source whose own splits share classes was written to, as for a new drawing of known characters.
+        tasks = data.tasks(split)
+        assert isinstance(tasks, ClassTasks)
+        own = Seen.in_training(data)
+        if not (own.by_content(tasks) or any(map(own.named, tasks.classes))):
+            raise
+        warnings.warn(f"This DataModule's own splits overlap. {leak}", stacklevel=1)
+
+
+def _try_one_episode(learner: Any, data: EpisodicDataModule, split: Split) -> None:
+    def whole() -> Episode:
+        episode = data.episode(split, 0).to(*learner.placement)
+        if data.objective == "classification" and not data.tasks(split).complete:
+            require_every_class(episode.select(None), data.size(split).ways or 0, split, range(1))
+        return episode
+
+    small = data.sample(split).to(*learner.placement)
+    try:
+        check_memory(learner, data, split, small)
+        on_either(partial(_run, learner, data, split), small, whole)
+    except (RuntimeError, IndexError) as error:
+        if not is_stock(learner, ("fewshot.", "torch.nn.", "timm.", "torchvision.")) or "memory" in str(error):
+            raise
+        shape = tuple(tensors(small.support_x)[0].shape[1:])
+        cropped = split == "train" and shape != data.dimensions().input_shape
+        advice = "Raise --data.crop_size to the images' own size" if cropped else "Match the network to the data"
+        raise InputError(
+            f"{type(learner).__name__} cannot run on the {split} split's inputs, of shape {shape}"
+            f" with {data.size(split).ways or 'no'} classes. {advice}. ({error})"
+        ) from error
+
+
+def _run(learner: Any, data: EpisodicDataModule, split: Split, episode: Episode) -> None:
+    name = type(learner).__name__
+    if split == "train":
+        # The mean over no queries is NaN, unless the method does without them.
+        if learner.meta_loss(episode).loss.isnan() and not len(episode.query_y):
+            raise InputError(f"{name} learns from queries: raise --data.train_queries.")
+        return
+    predictions: torch.Tensor = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
+    metrics, (monitor, directions) = learner.query_outcome(predictions, episode.query_y).metrics, learner.ranking(data)
+    if learner.monitor and monitor not in metrics:
+        raise InputError(f"monitor must be one of {name}'s metrics, {', '.join(metrics)}, but is {monitor!r}.")
+    if monitor not in directions:
+        raise InputError(
+            f'Say which way is better for {monitor!r}, with `directions = {{"{monitor}": "min"}}` in {name}.'
+        )

@@ -1,0 +1,1 @@
+"""Results, comparisons, tables, figures and the TensorBoard dashboard."""

@@ -1,0 +1,55 @@
+"""TensorBoard's figures and hyperparameters. The learner logs the scalars itself."""
+
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from datamodules import EpisodicDataModule
+from fewshot.learners.base import MetaLearner
+from fewshot.recipes.building import flatten
+from fewshot.recipes.recording import describe
+
+
+class Dashboard(Callback):
+    """Draws the adaptation curve and a few episodes after each validation.
+
+    Args:
+        settings: The hyperparameters to show. By default, the learner's.
+    """
+
+    def __init__(self, settings: dict[str, Any] | None = None) -> None:
+        self.settings = settings
+
+    def on_train_start(self, trainer: Trainer, learner: LightningModule) -> None:
+        # Not `log_hyperparams`, which would also plot a placeholder value for each metric.
+        from torch.utils.tensorboard.summary import hparams
+
+        settings = flatten(self.settings or {"model": describe(learner)})
+        shown = {k: v if type(v) in (int, float) else str(v) for k, v in settings.items() if v is not None}
+        for logger in trainer.loggers if self.settings else ():
+            if not isinstance(logger, TensorBoardLogger):
+                logger.log_hyperparams(shown)
+        names = ["val/loss", "train/loss"]
+        if isinstance(learner, MetaLearner) and isinstance(
+            data := getattr(trainer, "datamodule", None), EpisodicDataModule
+        ):
+            names += [f"val/{name}" for name in learner.ranking(data)[1]]
+        for writer in _writers(trainer):
+            for summary in hparams(shown, dict.fromkeys(names, 0)):
+                writer.file_writer.add_summary(summary)
+
+    def on_validation_end(self, trainer: Trainer, learner: LightningModule) -> None:
+        data, writers = getattr(trainer, "datamodule", None), _writers(trainer)
+        if writers and not trainer.sanity_checking and isinstance(data, EpisodicDataModule):
+            from fewshot.reports.figures import evaluation_figures  # matplotlib is slow to import.
+
+            assert isinstance(learner, MetaLearner)
+            for name, figure in evaluation_figures(learner, data, "val").items():
+                for writer in writers:
+                    writer.add_figure(f"val/{name}", figure, trainer.global_step, close=False)
+
+
+def _writers(trainer: Trainer) -> list[Any]:
+    loggers = trainer.loggers if trainer.is_global_zero else []
+    return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]

@@ -1,0 +1,117 @@
+"""Figures of an evaluation. They use no global matplotlib state, and so need no display."""
+
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from datamodules import Episode, EpisodicDataModule, Split
+from datamodules.storage.files import atomic_write
+from fewshot.adaptation.task import running
+from fewshot.execution.probing import probing
+from fewshot.learners.base import MetaLearner
+from fewshot.learners.inner_loop import last
+from fewshot.training.evaluation import no_graph
+from fewshot.training.scores import Scores, interval, median
+
+_MOST_SHOWN = 8
+#: What every figure saved by `save_figure` holds.
+SIGNATURE = b"Drawn by fewshot"
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic_write(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), metadata={"Creator": SIGNATURE.decode()})
+
+
+def evaluation_figures(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> dict[str, Figure]:
+    """Whichever figures suit the learner's latest scores and this data, by name."""
+    figures = {}
+    if learner.scores and len(learner.scores.steps) > 1:
+        figures["adaptation"] = adaptation_curve(learner.scores)
+    device, dtype = learner.placement
+    with no_graph(), probing(learner), running(device, objective=data.objective):
+        x, y, queries, _ = episode = data.episode(split, 0).to(device, dtype)
+        objective, plain = learner.objective_for(y), isinstance(x, Tensor)
+        if plain and objective.name == "regression" and x[0].numel() == y[0].numel() == 1:
+            figures["fits"] = fits(learner, [data.episode(split, i).to(device, dtype) for i in range(4)])
+        elif plain and objective.classifies and x.ndim == 4 and x.shape[1] in (1, 3):
+            # Only the queries that are shown, unless the others have a say.
+            rows = (episode.query_y < _MOST_SHOWN) | learner.transductive
+            shown = episode._replace(query_x=queries[rows], query_y=episode.query_y[rows])
+            figures["episode"] = episode_images(shown, learner.adapt(x, y)(shown.query_x))
+        if traces := learner.traces(x, y):
+            figures["traces"] = trace_curves(traces)
+    return figures
+
+
+def adaptation_curve(scores: Scores) -> Figure:
+    figure = Figure(figsize=(4.5 * len(scores.values), 3.2), layout="constrained")
+    for axes, (name, table) in zip(
+        figure.subplots(1, len(scores.values), squeeze=False)[0], scores.values.items(), strict=True
+    ):
+        mean, half = np.array([list(interval(column).values()) for column in table.T]).T
+        axes.plot(scores.steps, mean, marker=".", label="mean, 95% interval")
+        axes.fill_between(scores.steps, mean - half, mean + half, alpha=0.25)
+        if name == "loss":
+            axes.plot(scores.steps, [median(column) for column in table.T], "--", label="median")
+        axes.set(xlabel="adaptation step", ylabel=f"query {name}")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend(frameon=False)
+    return figure
+
+
+def fits(learner: MetaLearner, episodes: list[Episode]) -> Figure:
+    """Predictions before and after adapting, for regression from one number to one."""
+    figure = Figure(figsize=(3 * len(episodes), 3), layout="constrained")
+    for axes, (x, y, query_x, query_y) in zip(figure.subplots(1, len(episodes), sharey=True), episodes, strict=True):
+        seen = torch.cat([x, query_x])
+        grid = torch.linspace(seen.min(), seen.max(), 200).to(x).view(-1, *x.shape[1:])
+        predictors = learner.adapt_steps(x, y)
+        before = next(predictors)
+        after = last(chain([before], predictors))
+        axes.plot(query_x.cpu(), query_y.cpu(), ".", color="0.6", label="queries")
+        if after is not before:
+            axes.plot(grid.cpu(), before(grid).cpu(), "--", color="C1", label="before adapting")
+        axes.plot(grid.cpu(), after(grid).cpu(), color="C0", label="after adapting")
+        axes.plot(x.cpu(), y.cpu(), "^", color="black", label="support")
+        axes.set_xlabel("x")
+    figure.axes[0].set_ylabel("y")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def episode_images(episode: Episode, logits: Tensor) -> Figure:
+    """A row for each class: a support image, then queries titled with their predicted class."""
+    support_x, support_y, query_x, query_y = (part.cpu() for part in episode)
+    confidence, predicted = logits.softmax(1).cpu().max(1)
+    rows, queries = min(logits.shape[1], _MOST_SHOWN), min(int(query_y.bincount().max()), _MOST_SHOWN)
+    figure = Figure(figsize=(1.05 * (1 + queries), 1.2 * rows), layout="constrained")
+    for label, row in enumerate(figure.subplots(rows, 1 + queries)):
+        cells = [(support_x[support_y == label][0], f"support {label}", "black")]
+        for i in (query_y == label).nonzero()[:queries, 0]:
+            cells.append(
+                (
+                    query_x[i],
+                    f"{predicted[i]} ({confidence[i]:.0%})",
+                    "green" if predicted[i] == label else "red",
+                )
+            )
+        for axes, (image, title, colour) in zip(row, cells, strict=False):
+            axes.imshow(image.permute(1, 2, 0).clamp(0, 1).float(), cmap="gray_r", vmin=0, vmax=1)
+            axes.set_title(title, color=colour, fontsize=9)
+            axes.set(xticks=[], yticks=[])
+    return figure
+
+
+def trace_curves(traces: dict[str, Tensor]) -> Figure:
+    figure = Figure(figsize=(4.5 * len(traces), 3.2), layout="constrained")
+    for axes, (name, values) in zip(figure.subplots(1, len(traces), squeeze=False)[0], traces.items(), strict=True):
+        axes.plot(range(1, len(values) + 1), values.cpu(), marker=".", color="C0")
+        axes.set(xlabel="adaptation step", title=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure

@@ -1,0 +1,98 @@
+"""Result files."""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from datamodules import InputError
+from datamodules.storage.files import atomic_write
+from fewshot.recipes.building import flatten, with_defaults
+
+RESULT_FORMAT = 2
+#: The definition of a metric that is the built-in objective's.
+STANDARD = "standard"
+#: What every result file holds.
+SIGNATURE = rb'(?s)\A\{\s*"format": \d+,.*"per_episode"'
+_FRACTIONS = {"accuracy", "f1", "miou"}
+Result = dict[str, Any]
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_result(path: Path, result: Result) -> None:
+    """One field to a line, which keeps a result short enough to read."""
+    lines = (f"  {json.dumps(key)}: {json.dumps(_finite(value))}" for key, value in result.items())
+    with atomic_write(path) as file:
+        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def read_result(path: Path) -> Result:
+    try:
+        result = json.loads(path.read_bytes())
+        version = int(result["format"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged or not a result file. Run `fewshot test` again.") from error
+    if version > RESULT_FORMAT:
+        raise InputError(f"{path} has format {version}, which needs a newer fewshot. Upgrade the package.")
+    if missing := {"episodes", "loss", "per_episode", "data", "model", "checkpoint", "training"} - result.keys():
+        raise InputError(f"{path} is damaged: it lacks {min(missing)!r}. Run `fewshot test` again.")
+    return _from_format_1(result) if version == 1 else result
+
+
+def _from_format_1(result: Result) -> Result:
+    """It did not say what its metrics were. Those of this package's own methods were the standard ones."""
+    method = result["model"]["class_path"]
+    definition = STANDARD if method.startswith("fewshot.") else f"{method}'s"
+    metrics = {"loss": {"better": "min", "definition": definition}}
+    if classifies := bool(result["ways"] and "accuracy" in result):
+        metrics["accuracy"] = {"better": "max", "definition": STANDARD}
+    elif "accuracy" in result:  # Whatever metric came second got that name.
+        metrics["accuracy"] = {"better": None, "definition": definition}  # type: ignore[dict-item]
+    name, monitor = ("classification", "accuracy") if classifies else ("regression", "loss")
+    before, model = flatten(result["model"], "model"), with_defaults(result["model"])
+    newer = {key: value for key, value in flatten(model, "model").items() if key not in before and value is not None}
+    result["training"]["settings"] = newer | result["training"]["settings"]
+    return result | {"format": 2, "model": model, "objective": {"name": name, "monitor": monitor, "metrics": metrics}}
+
+
+def in_percent(result: Result, metric: str) -> bool:
+    return metric in _FRACTIONS and result["objective"]["metrics"][metric]["definition"] == STANDARD
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def headline(result: Result) -> str:
+    """The scores, with the interval, the episode count and the protocol that give them meaning."""
+
+    def shown(value: float | None, scale: float = 1, digits: str = ".4g") -> str:
+        return "n/a" if value is None or not math.isfinite(value) else format(value * scale, digits)
+
+    loss, ways = result["loss"], f"{result['ways']}-way " if result["ways"] else ""
+    scores = f"loss {shown(loss['mean'])} ± {shown(loss['ci95'], digits='.2g')} (median {shown(loss['median'])})"
+    adapting = f", {steps} adaptation step(s)" if (steps := result["curve"]["steps"][-1]) else ""
+    for name in reversed([name for name in result["objective"]["metrics"] if name != "loss"]):
+        mean, half = result[name]["mean"], result[name]["ci95"]
+        if in_percent(result, name):
+            scores = f"{name} {shown(mean, 100, '.2f')}% ± {shown(half, 100, '.2f')}, {scores}"
+        else:
+            scores = f"{name} {shown(mean)} ± {shown(half, digits='.2g')}, {scores}"
+    source = f" from {count} {'classes' if ways else 'tasks'}" if (count := result["data"].get("classes")) else ""
+    return (
+        f"{result['method']}, {ways}{result['shots']}-shot, {result['queries']} queries, "
+        f"{'TRANSDUCTIVE' if result['transductive'] else 'inductive'}{adapting}, "
+        f"weights of step {result['checkpoint']['step']}\n"
+        f"{scores}\n95% intervals over {result['episodes']} {result['split']} episodes{source}"
+        + (f", of which {result['diverged']} diverged" if result["diverged"] else "")
+    )

@@ -1,0 +1,135 @@
+"""Scoring a stored run, and saying exactly what was measured."""
+
+import copy
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning import Trainer
+
+from datamodules import Draws, EpisodicDataModule, InputError, Split
+from datamodules.storage.digests import digest_of
+from fewshot.adaptation.objectives import objective_named
+from fewshot.adaptation.task import running
+from fewshot.execution.probing import on_either, probing
+from fewshot.learners.base import MetaLearner
+from fewshot.recipes.building import flatten
+from fewshot.reports.results import RESULT_FORMAT, STANDARD, Result, read_result, write_result
+from fewshot.runs import provenance
+from fewshot.runs.folder import MAY_CHANGE
+from fewshot.runs.protocol import Changes, Protocol, StoredRun, assign, prepare
+from fewshot.training.checkpoints import read_checkpoint
+
+
+def evaluate(
+    run_dir: str | Path,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    split: Literal["val", "test"] = "test",
+    checkpoint: Literal["best", "last"] = "best",
+    trust: Collection[str] = (),
+    trainer: Trainer | None = None,
+) -> Result:
+    """What `fewshot test` writes to a result file, under the same checks. This writes nothing.
+
+    Args:
+        run_dir: The run's folder.
+        changes: Other settings than the run's, by their dotted names: `{"data.shots": 5}`.
+        split: Which episodes to score.
+        checkpoint: Which weights to score.
+        trust: Modules whose classes the run may build, beyond this package's.
+        trainer: By default, a quiet one on one device.
+    """
+    run, changes = StoredRun(run_dir, checkpoint, trust), changes or {}
+    settings = copy.deepcopy(run.settings)
+    for option, value in changes.items():
+        if not option.startswith(("model.", "data.")) and option not in ("model", "data"):
+            raise InputError(f"Only the `model` and `data` options can change, and not {option!r}. Pass a `trainer`.")
+        assign(settings, option, value)
+    quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    protocol = prepare(run, settings, split, changes.keys())
+    return score(run, protocol, split, trainer or Trainer(devices=1, **quiet, **settings["trainer"]))
+
+
+def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) -> Result:
+    learner, data = protocol.learner, protocol.data
+    (trainer.validate if split == "val" else trainer.test)(learner, data, verbose=False)
+    if trainer.strategy.reduce_boolean_decision(trainer.strategy.broadcast(run.sha256) != run.sha256, all=False):
+        raise InputError("The processes read different checkpoints, because `fit` was writing one. Run this again.")
+    assert learner.scores is not None
+    classes = getattr(data.tasks(split), "classes", None)
+    return {
+        "format": RESULT_FORMAT,
+        "method": type(learner).__name__,
+        "split": split,
+        **data.eval_size._asdict(),
+        "transductive": learner.transductive,
+        "objective": _describe_objective(learner, data, split),
+        **learner.scores.summary(),
+        "data": {
+            "name": type(data).__name__,
+            "fingerprint": data.tasks(split).fingerprint,
+            "eval_seed": data.eval_seed,
+            "classes": classes and len(classes),
+        },
+        "model": protocol.settings["model"],
+        "versions": provenance.versions(),
+        **_describe_run(run),
+    }
+
+
+def _describe_objective(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> Result:
+    """Two losses may share a name and a class. Their values on fixed, made-up predictions tell them apart."""
+    objective, (monitor, directions) = learner.objective or objective_named(data.objective), learner.ranking(data)
+
+    def define(episode: Any) -> dict[str, str]:
+        x, y, queries, targets = episode.to(*learner.placement)
+        like = learner.adapt(x, y)(queries)
+        made_up = torch.from_numpy(3 * Draws(0, "predictions", [0]).normal(*like.shape)[0]).to(like)
+        own, usual = learner.query_outcome(made_up, targets).metrics, {}
+        with suppress(InputError):  # A loss of the user's may take predictions that the standard one does not.
+            standard = objective_named(objective.name)
+            usual = {"loss": standard.loss(made_up, targets)} | standard.metrics(made_up, targets)
+        return {n: STANDARD if n in usual and x.isclose(usual[n]) else f"own ({x:.4g})" for n, x in own.items()}
+
+    with torch.no_grad(), probing(learner.eval()), running(learner.placement[0], objective=data.objective):
+        definitions = on_either(define, data.sample(split), lambda: data.episode(split, 0))
+    metrics = {name: {"better": directions.get(name), "definition": text} for name, text in definitions.items()}
+    return {"name": objective.name, "monitor": monitor, "metrics": metrics}
+
+
+def _describe_run(run: StoredRun) -> Result:
+    """Where the weights came from. The cost is the whole run's, past its best checkpoint."""
+    last = scored = run.checkpoint
+    with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
+        last = read_checkpoint(run.folder.last)
+    record = last["fewshot"]
+    facts = {key: record["run"][key] for key in ("finished", "fingerprint", "seconds", "hardware", "validations")}
+    hidden = {*MAY_CHANGE, "seed_everything", "init_from"}
+    settings = {key: value for key, value in flatten(run.config).items() if key not in hidden and value is not None}
+    training = {"settings": settings, "steps": last["global_step"], "plan": record["plan"]}
+    return {
+        "preset": run.config.get("preset"),
+        "seed": run.config.get("seed_everything"),
+        "training": training | {"pretraining": record["pretraining"]} | facts,
+        "checkpoint": {"choice": run.choice, "step": scored["global_step"], "sha256": run.sha256},
+    }
+
+
+def file_name(command: str, changes: Changes) -> str:
+    """`test` under the run's own protocol, and a name that tells any other apart."""
+    exact = "".join(f"-{key.rpartition('.')[2]}={new}" for key, (_, new) in changes.items())
+    safe = re.sub(r"[^\w.=-]+", "_", exact)[:80]
+    return command + (safe if safe == exact else f"{safe}-{digest_of(exact.encode())[:8]}")
+
+
+def save(result: Result, path: Path) -> Path:
+    """Write a result into its run, and return where. The same options over edited files are another protocol too."""
+    with suppress(FileNotFoundError, InputError):
+        if read_result(path)["data"]["fingerprint"] != result["data"]["fingerprint"]:
+            path = path.with_stem(f"{path.stem}-{result['data']['fingerprint'][:8]}")
+    write_result(path, result)
+    return path

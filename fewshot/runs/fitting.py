@@ -1,0 +1,173 @@
+"""Starting, resuming or extending the run that some settings describe."""
+
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lightning import Trainer, seed_everything
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from datamodules import EpisodicDataModule, InputError
+from fewshot import presets
+from fewshot.execution.diagnosis import DivergedError
+from fewshot.learners.base import MetaLearner
+from fewshot.learners.footprint import WeightBudget
+from fewshot.recipes.building import build, flatten, with_defaults
+from fewshot.runs.checkpoints import AtomicCheckpointIO
+from fewshot.runs.folder import Config, RunFolder
+from fewshot.runs.keeper import RunKeeper
+from fewshot.runs.options import check_trainer_options, refuse_idle
+from fewshot.runs.provenance import RunRecord, hardware
+from fewshot.runs.signals import Interrupted
+from fewshot.runs.sizing import fill_sizes, sizes_that_fit
+from fewshot.runs.starting import init_from
+from fewshot.training.checkpoints import Checkpoint, read_checkpoint
+
+MakeTrainer = Callable[..., Trainer]
+
+
+class Run:
+    """Whatever can be refused is, in this one process, before a folder is made or other processes start.
+
+    Args:
+        settings: Every option's value. What depends on the data is settled in place.
+        typed: The dotted names of the options that the user gave.
+        say: Takes remarks for the user.
+    """
+
+    def __init__(self, folder: RunFolder, settings: Config, typed: Collection[str], say: Callable[[str], None]) -> None:
+        self.folder, self.settings, self.typed, self.say = folder, settings, typed, say
+        if not (settings.get("data") and settings.get("model")):
+            raise InputError("Name a --preset, both a --model and a --data class, or the --run_dir of a run to resume.")
+        if isinstance(seed := settings["seed_everything"], bool) or not 0 <= seed < 2**32:
+            raise InputError("Set --seed_everything to a number from 0 to 2³² − 1, so that the run can be repeated.")
+        if not settings["checkpoint_seconds"] >= 0:
+            raise InputError("--checkpoint_seconds must be at least 0.")
+        resuming = folder.last.exists() and folder.config_file.exists()
+        check_trainer_options(settings["trainer"], True, folder.read_config()["trainer"] if resuming else {})
+        self.data = self._build_data()
+        folder.check_same_run(settings)
+        self.stored = read_checkpoint(folder.last) if folder.last.exists() else None
+        self.trainer: Trainer | None = None
+
+    def _build_data(self) -> EpisodicDataModule:
+        arguments = self.settings["data"].get("init_args", {})
+        if isinstance(arguments.get("root"), str):
+            arguments["root"] = str(root := Path(arguments["root"]).expanduser().absolute())
+        data = build(self.settings["data"])
+        if data.splitter and arguments.get("root") and self.folder.path.resolve().is_relative_to(root.resolve()):
+            raise InputError(
+                f"{self.folder.path} lies within the data, where it would pass for a class. Use another --run_dir."
+            )
+        if lowered := sizes_that_fit(data, arguments, self.typed):
+            self.say("To fit the data: " + " ".join(f"--data.{name} {size}" for name, size in lowered.items()))
+            arguments |= lowered
+            data = build(self.settings["data"])
+        fill_sizes(self.settings["model"], data.dimensions())
+        return data
+
+    def already_finished(self) -> bool:
+        """Whether no step is left. A best checkpoint of the last step, copied over the last, does not say so itself."""
+        if not self.stored:
+            return False
+        record, steps = self._record(self.stored), self.settings["trainer"]["max_steps"]
+        if not (self.stored["global_step"] >= steps or (record.finished and record.max_steps == steps)):
+            return False
+        if record.diverged:
+            raise DivergedError(self.stored["global_step"])
+        if not record.finished:
+            self.stored["fewshot"]["run"] = asdict(replace(record, finished=True))
+            with self.folder.locked():
+                AtomicCheckpointIO().save_checkpoint(self.stored, self.folder.last)
+        return True
+
+    def _record(self, checkpoint: Checkpoint) -> RunRecord:
+        if "run" not in checkpoint["fewshot"]:
+            raise InputError(f"{self.folder.last} was not written by `fewshot fit`. Start from it with --init_from.")
+        return RunRecord(**checkpoint["fewshot"]["run"])
+
+    def train(self, make_trainer: MakeTrainer) -> None:
+        """Train to the end, or raise `Interrupted`. `make_trainer` takes callbacks, and options to override."""
+        learner, record = self._learner()
+        folder, first = self.folder, self.stored["global_step"] if self.stored else 0
+        keeper = RunKeeper(
+            folder, record, self.settings["checkpoint_seconds"], lambda: folder.write_config(self.settings)
+        )
+        trainer = self.trainer = make_trainer([keeper], **self._trainer_options(first))
+        keeper.record.hardware = hardware(trainer)
+        self._check(trainer, learner)
+        with folder.locked() if trainer.is_global_zero else nullcontext():
+            # Again, now that no other job can be writing.
+            folder.check_same_run(self.settings)
+            if folder.last.exists() and not self.stored:
+                raise InputError(f"Another job has just written to {folder.path}. Run the command again.")
+            try:
+                trainer.fit(learner, self.data, ckpt_path=folder.last if self.stored else None)
+            except MisconfigurationException as error:
+                raise InputError(f"The Trainer's settings are wrong: {error}") from error
+            except SIGTERMException:
+                raise Interrupted("Stopped before the first step.") from None
+        if keeper.record.diverged:
+            raise DivergedError(trainer.global_step)
+        if trainer.global_step == first:
+            raise InputError(
+                "The job was stopped before it took a step. Raise --trainer.max_time, or check the callbacks."
+            )
+        if not keeper.record.finished:
+            raise Interrupted(f"Stopped and saved at step {trainer.global_step}. The same command resumes the run.")
+
+    def _learner(self) -> tuple[MetaLearner, RunRecord]:
+        seed_everything(self.settings["seed_everything"], verbose=False)
+        with WeightBudget():
+            learner = build(self.settings["model"])
+        fingerprint = self.data.tasks("train").fingerprint
+        if self.stored:
+            if (record := self._record(self.stored)).fingerprint != fingerprint:
+                raise InputError(
+                    f"The training data differs from what {self.folder.path} began on. Use another --run_dir."
+                )
+            learner.on_load_checkpoint(self.stored)
+            return learner, record
+        if source := self.settings["init_from"]:
+            self.say(f"Starting from {source}. {init_from(learner, source)}")
+        return learner, RunRecord(fingerprint)
+
+    def _trainer_options(self, step: int) -> dict[str, Any]:
+        options = self.settings["trainer"]
+        interval = options["val_check_interval"]
+        if isinstance(interval, int):  # Counted here in optimiser steps, like max_steps.
+            interval = min(interval, options["max_steps"]) * options["accumulate_grad_batches"]
+        # `purge_step` hides what an earlier attempt logged after the checkpoint that this one starts from.
+        logger = TensorBoardLogger(self.folder.tensorboard, "", "", default_hp_metric=False, purge_step=step + 1)
+        return {
+            "plugins": [AtomicCheckpointIO()],
+            "logger": [logger],
+            "val_check_interval": interval,
+            "default_root_dir": self.folder.path,
+            "enable_checkpointing": True,
+        }
+
+    def _check(self, trainer: Trainer, learner: MetaLearner) -> None:
+        data = self.data
+        data.trainer = learner.trainer = trainer
+        data.setup("fit")
+        learner.prepare(data, "fit")
+        if not self.stored:
+            refuse_idle(learner, data, self._chosen())
+        if "val" in data.splits("fit"):
+            learner.history.seen.refuse(data, "val")
+        learner.check(data, "fit")
+
+    def _chosen(self) -> list[str]:
+        """The options that the user typed with another value than the preset's, or the default."""
+        settings = self.settings
+        network = settings["model"].get("init_args", {}).get("network") or {}
+        bare = {key: {"class_path": settings[key]["class_path"]} for key in ("model", "data")}
+        usual = flatten(with_defaults(bare)) | flatten(
+            with_defaults({"class_path": network.get("class_path")}), "model.network"
+        )
+        usual |= flatten(presets.settings(settings["preset"])) if settings["preset"] in presets.names() else {}
+        return [key for key, value in flatten(settings).items() if key in self.typed and value != usual.get(key)]

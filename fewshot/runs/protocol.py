@@ -1,0 +1,181 @@
+"""A stored run, and the learner and data of one evaluation of it."""
+
+import copy
+import hashlib
+import io
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from datamodules import ClassTasks, EpisodicDataModule, InputError, Split
+from datamodules.sampling import nested
+from datamodules.sampling.episode import SPLITS
+from fewshot.adaptation.normalisation import require_running_statistics
+from fewshot.adaptation.task import running
+from fewshot.execution.probing import probing
+from fewshot.learners.base import MetaLearner
+from fewshot.recipes.building import build, check_stored, flatten
+from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.runs.folder import Config, RunFolder, differences
+from fewshot.runs.options import refuse
+from fewshot.training.checkpoints import read_checkpoint, restore
+from fewshot.training.leaks import Seen
+
+Changes = dict[str, tuple[Any, Any]]
+# These act by their nature, so no time is spent on measuring it.
+_PROTOCOL = {"data.ways", "data.shots", "data.queries", "data.eval_seed"}
+_SPLITTING = {"data.split_seed", "data.val_classes", "data.test_classes"}
+
+
+class StoredRun:
+    """One checkpoint of a run, read once, so that what is scored is what is hashed even while `fit` replaces it."""
+
+    def __init__(self, path: str | Path, choice: str = "best", trust: Collection[str] = ()) -> None:
+        self.folder, self.choice = RunFolder(path), choice
+        file = find_checkpoint(self.folder.path, choice)
+        self.config, contents = self.folder.read_config(), file.read_bytes()
+        self.checkpoint, self.sha256 = read_checkpoint(io.BytesIO(contents), file), hashlib.sha256(contents).hexdigest()
+        record = self.checkpoint["fewshot"]
+        if "run" not in record:
+            raise InputError(f"{file} was not written by `fewshot fit`. Use fewshot.load and a Trainer of your own.")
+        check_stored(record["model"], trust)
+        check_stored(self.config["data"], trust)
+        #: What an evaluation takes from the run, which may be a stranger's: never its callbacks, loggers or plugins.
+        self.settings: Config = {
+            "model": record["model"],
+            "data": self.config["data"],
+            "trainer": {"precision": "64-true" if record["float64"] else None},
+        }
+
+
+def assign(settings: Config, option: str, value: Any) -> None:
+    """Set an option by its dotted name, such as `model.network.window`."""
+    *path, last = option.split(".")
+    for name in path:
+        if not isinstance(settings.get(name), dict):
+            raise InputError(f"There is no option {option!r}.")
+        settings = settings[name].setdefault("init_args", {}) if "class_path" in settings[name] else settings[name]
+    settings[last] = value
+
+
+@dataclass
+class Protocol:
+    """A run's learner and data under an evaluation's settings, which have been checked to act and not to leak.
+
+    Attributes:
+        changes: The (trained, present) value of each option that differs.
+        remarks: What the user should know of which classes are scored.
+    """
+
+    learner: MetaLearner
+    data: EpisodicDataModule
+    settings: Config
+    changes: Changes
+    remarks: list[str]
+
+
+def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[str]) -> Protocol:
+    """`typed` has the dotted names of the options that the user gave."""
+    arguments, trained = (part["model"].get("init_args", {}) for part in (settings, run.settings))
+    if "model.inner_steps" in typed and "model.eval_inner_steps" not in typed and "eval_inner_steps" in trained:
+        # Nothing trains here, so it can only mean the steps of this evaluation.
+        arguments |= {"eval_inner_steps": arguments["inner_steps"], "inner_steps": trained["inner_steps"]}
+    changes = differences(run.settings, {key: settings[key] for key in run.settings})
+    learner = restore(run.checkpoint, settings["model"], None)
+    if "model.normalisation" in changes and learner.normalisation == "running":
+        require_running_statistics(learner.network)
+    protocol = Protocol(learner, _data(learner, settings), settings, changes, [])
+    if "data" in changes or _root(settings) != _root(run.settings):
+        _take_other_source(run, protocol, split, typed)
+    elif not learner.history.seen.examples:
+        _refuse_renaming(run, protocol.data, learner.history.seen)
+    learner.history.seen.refuse(protocol.data, split)
+    learner.check(protocol.data, "validate" if split == "val" else "test")
+    _refuse_options_without_effect(run, protocol, split, typed)
+    return protocol
+
+
+def _root(settings: Config) -> Path | None:
+    root = flatten(settings["data"]).get("root")
+    return Path(root).expanduser().resolve() if root else None
+
+
+def _data(learner: MetaLearner, settings: Config) -> EpisodicDataModule:
+    data = build(settings["data"])
+    data.adopt(learner.preprocessing)
+    return data
+
+
+def _take_other_source(run: StoredRun, protocol: Protocol, split: Split, typed: Collection[str]) -> None:
+    """Data that is new to the learner needs no split. The run's own, in another place, keeps its split."""
+    with suppress(InputError):
+        if protocol.data.load("train").fingerprint == run.checkpoint["fewshot"]["run"]["fingerprint"]:
+            return
+    seen, whole = protocol.learner.history.seen, _data(protocol.learner, protocol.settings)
+    if (
+        whole.splitter
+        and not _SPLITTING.intersection(typed)
+        and not _SPLITTING & {f"data.{x}" for x in whole.idle_options()}
+    ):
+        whole.splitter = replace(whole.splitter, all_but=lambda name: False)
+        if isinstance(everything := whole.load(split), ClassTasks) and not seen.by_content(everything):
+            whole.splitter = replace(whole.splitter, all_but=seen.named)
+            if left_out := sum(map(seen.named, everything.classes)):
+                protocol.remarks.append(
+                    f"Left out {left_out} of the {len(everything.classes)} classes, because training classes had "
+                    "their names. If they are other classes, rename them."
+                )
+            protocol.data = whole
+    if "data" not in protocol.changes:
+        protocol.changes["root"] = None, protocol.data.tasks(split).fingerprint[:8]
+
+
+def _refuse_renaming(run: StoredRun, data: EpisodicDataModule, seen: Seen) -> None:
+    """Where only the names of the training classes are known, one that has gone may be any class now."""
+    if data.splitter and seen.names and not run.config.get("init_from"):
+        present = Seen({"": [name for split in SPLITS for name in getattr(data.load(split), "classes", ())]})
+        for name in (name for names in seen.names.values() for name in names if not present.named(name)):
+            raise InputError(
+                f"The training class {name!r} is no longer in the data. If it was renamed, it may now be scored, "
+                "and the score would leak. Restore its name."
+            )
+
+
+def _refuse_options_without_effect(run: StoredRun, protocol: Protocol, split: Split, typed: Collection[str]) -> None:
+    """An option acts if putting it back changes the episodes, or what the learner makes of the first."""
+    present = flatten(protocol.settings)
+    asked = {key for key in protocol.changes if key.startswith(("model.", "data.")) and key in present and key in typed}
+    asked -= {*_PROTOCOL, f"data.{split}_episodes"}
+    if "model.compile" in typed and present["model.compile"] != flatten(run.settings).get("model.compile"):
+        refuse("model.compile", "only training steps are compiled")
+    observed = _observe(protocol.learner, protocol.data, split) if asked else None
+    for option in sorted(asked):
+        settings, (learner, data) = copy.deepcopy(protocol.settings), (protocol.learner, protocol.data)
+        if option not in flatten(run.settings) or any(option.startswith(f"{key}.") for key in protocol.changes):
+            continue  # It belongs to a class that the run did not have.
+        assign(settings, option, protocol.changes[option][0])
+        try:
+            if option.startswith("model."):
+                learner = restore(run.checkpoint, settings["model"], None)
+            else:
+                data = _data(learner, settings)
+                data.splitter = protocol.data.splitter if option not in _SPLITTING else data.splitter
+            same = _observe(learner, data, split) == observed
+        except InputError:
+            same = False
+        if same:
+            reason = "it is for training only, or gives a learned weight its first value. Set it in `fewshot fit`"
+            refuse(option, f"this evaluation comes out the same without it. Perhaps {reason}")
+
+
+def _observe(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> list[Any]:
+    episode = data.episode(split, 0).to(*learner.placement)
+    with torch.no_grad(), probing(learner), running(learner.placement[0], objective=data.objective):
+        predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
+        outcome = learner.query_outcome(predictions, episode.query_y)
+    values = nested.tensors((episode, predictions, dict(outcome.metrics)))
+    return [data.tasks(split).fingerprint, *(x.numpy().tobytes() for x in values)]

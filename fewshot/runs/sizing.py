@@ -1,0 +1,48 @@
+"""Filling in the sizes that a model leaves to its data, and that a preset cannot know of a user's data."""
+
+from collections.abc import Collection
+
+from datamodules import ClassTasks, EpisodicDataModule, Split
+from datamodules.base import Dimensions
+from fewshot.recipes.building import resolve
+from fewshot.recipes.recording import Recipe
+
+
+def fill_sizes(model: Recipe, dimensions: Dimensions) -> None:
+    """Set each null `input_shape`, `outputs` and `classes` of a learner and its network, in place."""
+    sizes = dimensions._asdict() | {"input_shape": list(dimensions.input_shape)}
+    arguments = model.get("init_args", {})
+    _fill(arguments, sizes)
+    if network := arguments.get("network"):
+        if not getattr(resolve(model["class_path"], None), "needs_head", False):
+            del sizes["outputs"]
+        _fill(network.get("init_args", {}), sizes)
+
+
+def _fill(arguments: dict[str, object], sizes: dict[str, object]) -> None:
+    arguments |= {name: size for name, size in sizes.items() if arguments.get(name, 0) is None}
+
+
+def sizes_that_fit(data: EpisodicDataModule, arguments: dict[str, object], typed: Collection[str]) -> dict[str, int]:
+    """Lower values for those of the episode sizes that the user's data cannot fill, and that the user did not type."""
+    if data.splitter is None:  # A benchmark's protocol is not to be bent.
+        return {}
+    splits: tuple[Split, ...] = ("train", "val", "test")
+    classes = [tasks.classes for tasks in map(data.load, splits) if isinstance(tasks, ClassTasks) and tasks.classes]
+    if not classes:
+        return {}
+    fewest = min(len(rows) for split in classes for rows in split.values())
+    ways, shots, queries = data.eval_size
+    lowered = {}
+
+    def lower(name: str, now: int | None, most: int, least: int) -> int | None:
+        if now and now > most >= least and f"data.{name}" not in typed and arguments.get(name):
+            lowered[name] = now = most
+        return now
+
+    lower("ways", ways, min(map(len, classes)), 2)
+    queries = lower("queries", queries, max(1, fewest - shots), 1) or queries
+    lower("shots", shots, fewest - queries, 1)
+    lower("train_shots", data.train_size.shots, fewest - min(queries, data.train_size.queries), 1)
+    lower("supervised_batch", data.supervised_batch, sum(map(len, classes[0].values())), 2)
+    return lowered

@@ -1,0 +1,130 @@
+"""Starting a learner's network from another run, a checkpoint or a state dict."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from datamodules import InputError
+from fewshot.learners.base import MetaLearner
+from fewshot.recipes.recording import class_path
+from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.training.checkpoints import read_checkpoint
+from fewshot.training.leaks import Seen
+
+
+class Matched(NamedTuple):
+    """What `init_from` did, by the names of tensors.
+
+    Attributes:
+        copied: The network's tensors that it set.
+        fresh: Those that it left, because the source has none of that name and shape, or only another task's head.
+        unused: The source's tensors that went nowhere.
+    """
+
+    copied: list[str]
+    fresh: list[str]
+    unused: list[str]
+
+    def __str__(self) -> str:
+        def listed(names: list[str]) -> str:
+            return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+
+        unmatched = (("Not matched, so left as built", self.fresh), ("Not used", self.unused))
+        return " ".join([f"Copied {len(self.copied)} tensor(s).", *(f"{a}: {listed(b)}." for a, b in unmatched if b)])
+
+
+def init_from(learner: MetaLearner, source: str | Path | Mapping[str, Any]) -> Matched:
+    """Copy whatever matches by name and shape into the learner's network, and say what did not.
+
+    From one of this package's runs, the `head` is left out, because it belongs to that run's tasks. The learner
+    also takes over the record of the classes that the run trained on.
+
+    Args:
+        learner: One that has not trained yet.
+        source: A run folder, a checkpoint, a state dict, or a `.pt`, `.pth` or `.safetensors` file of one.
+    """
+    name, stored = (
+        ("the state dict", source) if isinstance(source, Mapping) else (source, _read(find_checkpoint(source)))
+    )
+    own, is_run = learner.network.state_dict(), "fewshot" in stored
+    tensors = next((stored[key] for key in ("state_dict", "model") if isinstance(stored.get(key), Mapping)), stored)
+    tensors = {
+        key: x for key, x in tensors.items() if isinstance(x, Tensor) and (not is_run or key.startswith("network."))
+    }
+    if is_run:
+        _require_same_architecture(stored, learner, name)
+    places = _places(tensors, {key: x for key, x in own.items() if not (is_run and key.startswith("head."))})
+    if not any(own[key].is_floating_point() for key in places):
+        raise InputError(
+            f"The network in {name} differs from this one: no tensor has the same name and shape. It starts with "
+            f"{next(iter(tensors), 'no tensor')}, and this one with {next(iter(own), 'none')}. "
+            "Set --model.network to match."
+        )
+    learner.network.load_state_dict({key: tensors[theirs] for key, theirs in places.items()}, strict=False)
+    learner.settle_statistics()
+    if is_run:
+        record = stored["fewshot"]
+        learner.history.seen.add(Seen(**record["seen"]))
+        seconds = record.get("run", {}).get("seconds")
+        method = str(record["model"]["class_path"]).rpartition(".")[2]
+        learner.history.pretraining = {"method": method, "steps": stored["global_step"], "seconds": seconds}
+    else:
+        learner.history.pretraining = {"method": "a state dict", "steps": None, "seconds": None}
+    used = set(places.values())
+    return Matched(list(places), [key for key in own if key not in places], [key for key in tensors if key not in used])
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        stored = (
+            torch.load(path, map_location="cpu", weights_only=True)
+            if path.suffix != ".safetensors"
+            else _safetensors(path)
+        )
+        dict(stored)
+    except Exception as error:  # A damaged file can raise almost anything.
+        raise InputError(
+            f"{path} is not a checkpoint or a state dict of plain tensors ({type(error).__name__}). Save one with "
+            "torch.save(network.state_dict(), path)."
+        ) from error
+    return read_checkpoint(path) if "fewshot" in stored else stored
+
+
+def _safetensors(path: Path) -> Mapping[str, Tensor]:
+    from safetensors.torch import load_file
+
+    return load_file(path)
+
+
+def _places(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> dict[str, str]:
+    """Our names against theirs, under the wrappers, such as `module.` or `backbone.`, that match the most values."""
+
+    def prefixes(names: Mapping[str, Tensor]) -> list[str]:
+        found = ("".join(f"{part}." for part in name.split(".")[:-1][:depth]) for depth in range(3) for name in names)
+        return list(dict.fromkeys(found))
+
+    def matching(there: str, here: str) -> dict[str, str]:
+        pairs = ((key, there + key.removeprefix(here)) for key in ours if key.startswith(here))
+        return {key: other for key, other in pairs if other in theirs and theirs[other].shape == ours[key].shape}
+
+    # One layer's `weight` and `bias` could match any other's, so a wrapper must hold most of its side.
+    def wrappers(side: Mapping[str, Tensor]) -> list[str]:
+        return [p for p in prefixes(side) if 2 * sum(name.startswith(p) for name in side) > len(side)]
+
+    options = [matching(there, here) for there in wrappers(theirs) for here in wrappers(ours)]
+    return max(options, key=lambda places: sum(ours[key].numel() for key in places), default={})
+
+
+def _require_same_architecture(checkpoint: Mapping[str, Any], learner: MetaLearner, source: object) -> None:
+    """Shapes alone would not tell a pooled network from a strided one."""
+    theirs, network = checkpoint["fewshot"]["model"]["init_args"].get("network") or {}, learner.network
+    if theirs.get("class_path") == class_path(type(network)):
+        for option in getattr(network, "defined_by", ()):
+            if (value := theirs["init_args"].get(option)) != vars(network)["init_args"][option]:
+                raise InputError(
+                    f"The network in {source} differs from this one: {option} is {value} there. "
+                    "Set --model.network to match."
+                )

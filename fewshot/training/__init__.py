@@ -1,0 +1,1 @@
+"""The outer loop: its optimiser, its log, its checkpoints, and evaluation."""

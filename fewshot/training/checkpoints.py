@@ -1,0 +1,141 @@
+"""The `fewshot` entry of a checkpoint: what it holds, reading it in any released format, and building its learner."""
+
+import io
+import zipfile
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import nn
+
+from datamodules import InputError
+from fewshot.execution.plan import Plan
+from fewshot.recipes.building import build, weights_to_follow, with_defaults
+from fewshot.recipes.recording import LIVE, Recipe, describe
+from fewshot.training.leaks import Seen
+
+CHECKPOINT_FORMAT = 2
+Checkpoint = dict[str, Any]
+
+
+@dataclass
+class History:
+    """What training has settled about a learner, beyond its weights.
+
+    Attributes:
+        objective: What its training data declared.
+        transductive: Whether it was measured to let queries inform each other.
+        pretrained_norms: The batch-norm layers that came with statistics. `None` until it first trains.
+        pretraining: The method, steps and seconds of the run that its network started from.
+        seen: The classes that it, or that run, trained on.
+    """
+
+    objective: str | None = None
+    transductive: bool = False
+    pretrained_norms: list[str] | None = None
+    pretraining: dict[str, Any] | None = None
+    seen: Seen = field(default_factory=Seen)
+
+
+def record_of(learner: Any) -> dict[str, Any]:
+    """A `MetaLearner` as primitives."""
+    model = describe(learner)
+    if "lr" in model["init_args"] or learner.lr != learner.first_lr:  # Lightning's tuner sets the attribute.
+        model["init_args"] = model["init_args"] | {"lr": learner.lr}
+    return asdict(learner.history) | {
+        "format": CHECKPOINT_FORMAT,
+        "model": model,
+        "plan": learner.plan and learner.plan._asdict(),
+        "preprocessing": learner.preprocessing,
+        "float64": learner.placement[1] == torch.float64,
+        "frozen": [name for name, weight in learner.named_parameters() if not weight.requires_grad],
+    }
+
+
+def apply_record(learner: Any, checkpoint: Checkpoint) -> None:
+    record = upgraded(checkpoint)["fewshot"]
+    if record["float64"]:
+        learner.double()  # Lightning converts only after loading, which would round the weights.
+    learner.history = History(**{f.name: record[f.name] for f in fields(History)})
+    learner.history.seen = Seen(**record["seen"])
+    learner.preprocessing = record["preprocessing"]
+    stored = record["model"]["init_args"]
+    same = (stored.get("tasks_per_chunk"), stored.get("compile")) == learner.wishes()[:2]
+    learner.plan = Plan(**record["plan"]) if record["plan"] and same else None
+
+
+def upgraded(checkpoint: Checkpoint) -> Checkpoint:
+    """Bring a checkpoint to the present format, in place."""
+    record = checkpoint["fewshot"]
+    if record["format"] == 1:
+        run, plan, arguments = record.get("run", {}), record["plan"], record["model"]["init_args"]
+        # Every layer took its statistics as `normalisation` said, and classes were known by name alone.
+        history = History(
+            pretrained_norms=[], pretraining=run.pop("pretraining", None), seen=Seen(run.pop("trained_on", {}))
+        )
+        record |= asdict(history) | {"format": 2, "frozen": None}
+        run.pop("best", None)
+        # A plan that was asked for could be dropped.
+        if plan and plan["tasks_per_chunk"] < (arguments.get("tasks_per_chunk") or 0):
+            arguments["tasks_per_chunk"] = None
+        if plan and plan["mode"] != "compiled" and arguments.get("compile"):
+            arguments["compile"] = None
+        # Each step set every group's rate from the learner's.
+        for optimizer in checkpoint.get("optimizer_states", ()):
+            for group in optimizer["param_groups"]:
+                group |= {"full_lr": arguments.get("lr", 0.001), "scheduled_lr": group["lr"]}
+    record["model"] = with_defaults(record["model"])
+    return checkpoint
+
+
+def read_checkpoint(source: Path | IO[bytes], name: object = None) -> Checkpoint:
+    """Load tensors and primitives only."""
+    name = name or source
+    try:
+        file = io.BytesIO(source.read_bytes() if isinstance(source, Path) else source.read())
+        # torch.load does not look at the archive's checksums.
+        if zipfile.ZipFile(file).testzip():
+            raise zipfile.BadZipFile
+        file.seek(0)
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        if (version := int(checkpoint["fewshot"]["format"])) <= CHECKPOINT_FORMAT:
+            return upgraded(checkpoint)
+    except Exception as error:  # A damaged file can raise almost anything.
+        raise InputError(
+            f"{name} is truncated, corrupt or not a fewshot checkpoint ({type(error).__name__}). "
+            "Restore it from a copy, or use the run's other checkpoint."
+        ) from error
+    raise InputError(f"{name} has format {version}, which needs a newer fewshot. Upgrade the package.")
+
+
+def restore(checkpoint: Checkpoint, recipe: Recipe, trust: Collection[str] | None, strict: bool = True) -> Any:
+    """Build `recipe` with the checkpoint's weights, frozen as they were, in evaluation mode."""
+    # A function that built the optimiser is lost, and nothing but training needs it.
+    given = {k: v for k, v in recipe["init_args"].items() if not (k in ("optimizer", "schedule") and v == LIVE)}
+    frozen = checkpoint["fewshot"]["frozen"]
+    with weights_to_follow():
+        if isinstance(network := build(given.get("network"), trust), nn.Module):
+            _freeze(network, frozen, "network")  # First, since a method may size its own weights by what adapts.
+            described, given["network"] = describe(given["network"]), network
+        learner = build(recipe | {"init_args": given}, trust)
+    if not hasattr(learner, "adapt"):
+        raise InputError(f"The checkpoint describes a {type(learner).__name__}, which is not a learner.")
+    if isinstance(network, nn.Module):
+        learner.init_args["network"] = described
+    _freeze(learner, frozen, "")
+    learner.on_load_checkpoint(checkpoint)
+    try:
+        learner.load_state_dict(checkpoint["state_dict"], strict)
+    except RuntimeError as error:
+        raise InputError(
+            f"The stored weights do not fit this model: {str(error).splitlines()[1].strip()} Settings that "
+            "change the weights' shapes cannot change after training."
+        ) from error
+    return learner.eval()
+
+
+def _freeze(module: nn.Module, frozen: list[str] | None, prefix: str) -> None:
+    for name, weight in module.named_parameters(prefix) if frozen is not None else ():
+        weight.requires_grad_(name not in (frozen or ()))

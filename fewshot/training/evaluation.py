@@ -1,0 +1,128 @@
+"""Scoring the batches of one validation or test."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from datamodules import Batch, Episode
+from datamodules.sampling import nested
+from datamodules.sampling.episode import looked_up
+from datamodules.storage.items import EmbeddedItems
+from fewshot.adaptation.task import Predictor, running
+from fewshot.execution.batching import map_tasks
+from fewshot.execution.choice import choose_map
+from fewshot.execution.plan import Plan
+from fewshot.execution.probing import probing
+from fewshot.execution.transduction import mixes_queries, mixes_rows
+from fewshot.training.scores import Scores
+
+
+@contextmanager
+def no_graph() -> Iterator[None]:
+    """Lightning evaluates in inference mode, within which no inner gradient could be taken."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def usable(episodes: Episode, device: torch.device, dtype: torch.dtype) -> Episode:
+    """Episodes where the learner is, in tensors that autograd accepts."""
+    return nested.each(lambda x: x.clone() if x.is_inference() else x, episodes.to(device, dtype))
+
+
+def measure_transduction(learner: Any, episode: Episode, ways: int | None, objective: str | None) -> bool:
+    """Whether the learner, as it evaluates, lets this episode's queries inform each other."""
+    modes = [(layer, layer.training) for layer in learner.modules()]
+    try:
+        with (
+            no_graph(),
+            torch.autocast(episode.support_y.device.type, enabled=False),
+            running(episode.support_y.device, ways, objective=objective),
+        ):
+            return mixes_queries(learner.eval(), learner.adapt, episode, ways)
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+class Evaluator:
+    """Scores queries after each of the first `dense_steps` adaptation steps, every tenth, and the last.
+
+    Where the learner has a shared embedding and the source's inputs recur, each input is embedded once.
+
+    Attributes:
+        learner: A `MetaLearner`.
+        plan: Chosen at the first batch, unless an earlier validation of the same fit has.
+        transductive: Whether the first episode's queries informed each other.
+    """
+
+    def __init__(self, learner: Any, dense_steps: int, plan: Plan | None = None) -> None:
+        self.learner, self.dense_steps, self.plan = learner, dense_steps, plan
+        # A subclass that overrides only `adapt` must not be scored by its parent's steps.
+        newest = next(cls for cls in type(learner).__mro__ if vars(cls).keys() & {"adapt", "adapt_steps"})
+        self._has_steps = "adapt_steps" in vars(newest)
+        self.transductive: bool | None = None
+        self._features: EmbeddedItems | None = None
+        self._steps: list[int] = []
+        self._rows: dict[int, dict[str, list[float]]] = {}
+
+    def score(self, batch: Batch) -> None:
+        if len(batch):
+            curves = {name: table.tolist() for name, table in self._map(self._curve, batch).items()}
+            self._rows |= {index: {n: t[i] for n, t in curves.items()} for i, index in enumerate(batch.indices)}
+
+    def predict(self, batch: Batch) -> Tensor:
+        """(tasks, queries, …) predictions after adapting."""
+        if not len(batch):
+            return torch.empty(0)
+        return self._map(lambda adapt, episode: adapt(*episode[:2])(episode.query_x), batch)
+
+    def finish(self) -> Scores:
+        """Every process's scores together. All processes must call this."""
+        return Scores.gather(self._steps, self._rows)
+
+    def _map(self, task: Callable[[Any, Episode], Any], batch: Batch) -> Any:
+        learner = self.learner
+        with no_graph():
+            if self.transductive is None:
+                self._start(batch)
+            episodes = looked_up(batch.drawn, self._features) if self._features else batch.episodes
+            batch = batch.holding(usable(episodes, *learner.placement))
+            task = partial(task, learner.adapt_embedded if self._features else learner.adapt)
+            self.plan = self.plan or choose_map(learner, task, batch, learner.wishes(), bool(self._features))
+            with probing(learner):  # A layer that writes to its buffers must not learn from these episodes.
+                return map_tasks(task, batch, self.plan)
+
+    def _start(self, batch: Batch) -> None:
+        first = batch.drawn.select(0)
+        first = usable(looked_up(first, batch.items) if batch.items else first, *self.learner.placement)
+        self.transductive = measure_transduction(self.learner, first, batch.ways, batch.objective)
+        if batch.items and (embedding := self.learner.shared_embedding()):
+            embed = partial(self._embed, embedding)
+            # A network that mixes its inputs has no one embedding for each.
+            if not (self.transductive and mixes_rows(embed, torch.cat([first.support_x[:2], first.query_x[:2]]))):
+                self._features = EmbeddedItems(batch.items, embed)
+
+    def _embed(self, embedding: Predictor, inputs: Tensor) -> Tensor:
+        with running(self.learner.placement[0]), probing(self.learner):
+            return embedding(nested.place(inputs, *self.learner.placement))
+
+    def _curve(self, adapt: Any, episode: Episode) -> dict[str, Tensor]:
+        """Each metric of one task, at each scored step."""
+        support, stepwise = episode[:2], self._has_steps and not self._features
+        predictors: Iterable[Predictor] = self.learner.adapt_steps(*support) if stepwise else [adapt(*support)]
+
+        def row(predict: Predictor) -> dict[str, Tensor]:
+            return dict(self.learner.query_outcome(predict(episode.query_x), episode.query_y).metrics)
+
+        rows = {}
+        for step, predict in enumerate(predictors):
+            if step <= self.dense_steps or step % 10 == 0:
+                rows[step] = row(predict)
+        if step not in rows:
+            rows[step] = row(predict)
+        self._steps = list(rows)
+        return nested.stack(list(rows.values()))

@@ -1,0 +1,103 @@
+"""The state of one `Trainer.fit`, and what happens around each of its steps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from datamodules import Batch, Episode
+from fewshot.adaptation.task import Outcome
+from fewshot.execution.batching import MetaGradient, add_values, with_gradient
+from fewshot.execution.choice import Wishes, choose_step
+from fewshot.execution.derivatives import check_second_order
+from fewshot.execution.diagnosis import DivergedError, explain
+from fewshot.execution.plan import Plan
+from fewshot.training.reporting import PendingMetrics, report, sum_over_processes
+
+
+@dataclass
+class Fit:
+    """Takes each batch's meta-gradient, stores the state that tasks return, and logs.
+
+    Attributes:
+        wishes: Asked at the first step, and again whenever a setting changes.
+        resumed: The plan of the checkpoint that this fit continues.
+    """
+
+    learner: LightningModule
+    meta_loss: Callable[[Episode], Outcome]
+    wishes: Callable[[], Wishes]
+    resumed: Plan | None
+    steps: float = math.inf
+    gradient: MetaGradient | None = None
+    _state: dict[str, Tensor] = field(default_factory=dict)
+    _state_tasks: int = 0
+    _rate: float = 0.0
+    _trained: int = 0
+    _unlogged: PendingMetrics = field(default_factory=PendingMetrics)
+
+    def count_steps(self) -> None:
+        """Settle the run's length. In epochs it may change with the accumulation, so each one asks again."""
+        trainer = self.learner.trainer
+        if trainer.max_steps > 0:
+            self.steps = trainer.max_steps
+        elif trainer.max_epochs and trainer.max_epochs > 0:
+            each = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            done = trainer.fit_loop.epoch_loop.batch_progress.current.ready % trainer.num_training_batches
+            left = (trainer.max_epochs - trainer.current_epoch) * each - done // trainer.accumulate_grad_batches
+            self.steps = max(1, trainer.global_step + left)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The batch's mean objective, whose backward pass gives the meta-gradient."""
+        trainer, first = self.learner.trainer, self.gradient is None
+        if self.gradient is None or self.gradient.outdated:
+            self.gradient = self._choose(batch)
+        gradients, metrics, state = self.gradient(batch)
+        # Looking costs a CPU nothing. A GPU would have to wait, and other processes must stop together.
+        if first or (self.learner.device.type == "cpu" and trainer.world_size == 1):
+            size = torch.stack(torch._foreach_norm(gradients, 1)).sum().item()
+            if (math.isnan(size) or not math.isfinite(metrics["objective"])) and not self._searching:
+                explain(self.learner, self.meta_loss, batch, trainer.global_step + 1)
+        self._state, self._state_tasks = add_values(self._state, state), self._state_tasks + batch.total
+        self._unlogged.add(metrics, batch.total)
+        # DDP averages over processes, which turns this into the mean over tasks however they are shared.
+        return with_gradient(metrics["objective"], trainer.world_size / batch.total, gradients, self.gradient.weights)
+
+    def _choose(self, batch: Batch) -> MetaGradient:
+        learner, wishes, before = self.learner, self.wishes(), self.gradient
+        if before and not wishes.compile and len(before.weights) == self._trained:
+            # A setting that has changed once may do so at every step, which no trace would repay.
+            return MetaGradient(learner, self.meta_loss, before.plan._replace(mode="eager"))
+        check_second_order(learner, self.meta_loss, batch)
+        earlier = self.resumed if not before and self.resumed and self.resumed.device == learner.device.type else None
+        steps = learner.trainer.max_steps * learner.trainer.accumulate_grad_batches
+        gradient = choose_step(learner, self.meta_loss, batch, steps, wishes, earlier)
+        self._trained = len(gradient.weights)
+        return gradient
+
+    @property
+    def _searching(self) -> bool:
+        """Lightning's search for a learning rate diverges on purpose."""
+        callbacks: Any = getattr(self.learner.trainer, "callbacks", ())
+        return any(type(callback).__module__.endswith("tuner.lr_finder") for callback in callbacks)
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Store the mean of the state that the step's tasks returned."""
+        for name, total in sum_over_processes(self.learner.trainer, self._state).items():
+            self.learner.get_buffer(name).copy_(total / self._state_tasks)
+        self._state, self._state_tasks, self._rate = {}, 0, optimizer.param_groups[0]["lr"]
+
+    def log(self) -> None:
+        """Log means over the steps since the last entry. Only here does a step wait for a GPU."""
+        trainer, step = self.learner.trainer, self.learner.global_step
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if self._state_tasks or not (step % (interval or math.inf) == 0 or step == self.steps):
+            return
+        means = self._unlogged.take_means(trainer)
+        if not (math.isfinite(means["objective"]) or self._searching):
+            raise DivergedError(step)
+        report(self.learner, "train", means | {"lr": self._rate})

@@ -1,0 +1,87 @@
+"""Per-episode scores, gathered from all processes and summarised."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from datamodules import InputError
+
+# A metric stands beside these in a result file or a log.
+_RESERVED = {
+    *("format", "method", "preset", "model", "split", "episodes", "ways", "shots", "queries", "transductive", "data"),
+    *("diverged", "curve", "per_episode", "checkpoint", "seed", "versions", "training", "objective", "loss", "lr"),
+    *("step", "steps", "seconds", "median_loss"),
+}
+
+
+def as_metrics(loss: Tensor, others: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The loss and a learner's other metrics, as scalar tensors of one type."""
+    metrics = {"loss": loss} | {name: torch.as_tensor(value).to(loss) for name, value in others.items()}
+    for name in _RESERVED.intersection(others):
+        raise InputError(f"A metric cannot be called {name!r}, which results use for something else. Rename it.")
+    for name in (name for name, value in metrics.items() if value.ndim):
+        raise InputError(
+            f"The metric {name!r} must be one number for a task, but has shape {tuple(metrics[name].shape)}."
+        )
+    return metrics
+
+
+def interval(values: Tensor) -> dict[str, float]:
+    """The mean, and the half-width of its 95% interval by the normal approximation."""
+    spread = values.std().item() if len(values) > 1 else math.nan
+    return {"mean": values.mean().item(), "ci95": 1.96 * spread / math.sqrt(len(values))}
+
+
+def median(values: Tensor) -> float:
+    """The median, with a diverged (NaN) value counted as the worst."""
+    ordered = values.nan_to_num(math.inf, math.inf).sort().values
+    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]).item() / 2
+
+
+@dataclass
+class Scores:
+    """Query scores of one evaluation.
+
+    Attributes:
+        steps: The adaptation steps that were scored. A method without steps has the single entry 0.
+        values: For `loss` and each other metric, by name: an (episodes, steps) table in episode order.
+    """
+
+    steps: list[int]
+    values: dict[str, Tensor]
+
+    @classmethod
+    def gather(cls, steps: list[int], rows: dict[int, dict[str, list[float]]]) -> "Scores":
+        """Join every process's curves of each metric, which are keyed by episode index."""
+        shares: list[Any] = [(steps, rows)]
+        if dist.is_available() and dist.is_initialized():
+            shares = [None] * dist.get_world_size()
+            dist.all_gather_object(shares, (steps, rows))
+        rows = {index: row for _, share in shares for index, row in share.items()}
+        ordered = [rows[index] for index in sorted(rows)]
+        values = {name: torch.tensor([row[name] for row in ordered], dtype=torch.float64) for name in ordered[0]}
+        return cls(max(steps for steps, _ in shares), values)
+
+    def scalars(self) -> dict[str, float]:
+        """Means after adapting and, for a method that takes steps, before."""
+        scalars = {name: table[:, -1].mean().item() for name, table in self.values.items()}
+        if len(self.steps) > 1:
+            scalars |= {f"{name}_before": table[:, 0].mean().item() for name, table in self.values.items()}
+        return scalars
+
+    def summary(self) -> dict[str, Any]:
+        """The measured part of a result file."""
+        final = {name: table[:, -1] for name, table in self.values.items()}
+        summary: dict[str, Any] = {"episodes": len(final["loss"])}
+        summary |= {name: interval(values) for name, values in final.items()}
+        summary["loss"]["median"] = median(final["loss"])
+        summary["diverged"] = int((~torch.stack(list(final.values())).isfinite()).any(0).sum())
+        summary["curve"] = {"steps": self.steps} | {n: t.mean(0).tolist() for n, t in self.values.items()}
+        summary["curve"]["median_loss"] = [median(column) for column in self.values["loss"].T]
+        summary["per_episode"] = {name: values.tolist() for name, values in final.items()}
+        return summary
