@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -44,19 +47,12 @@ class Spy(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        apply: Any = vars(torch.autograd.Function)["apply"]
-
-        def noted_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            output = apply.__func__(cls, *args, **kwargs)
-            self._note(cls, cls.__name__, lambda *a, **k: apply.__func__(cls, *a, **k), (args, kwargs), output)
-            return output
-
         with ExitStack() as stack:
             for name, layer in self._learner.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks, so its parent answers for it.
                     self._watch(stack, layer, f"the layer `{name}` ({type(layer).__name__})")
-            stack.callback(setattr, torch.autograd.Function, "apply", apply)
-            torch.autograd.Function.apply = classmethod(noted_apply)  # type: ignore[assignment,method-assign]
+            for function, forward, backward in list(_custom_functions(torch.autograd.Function)):
+                self._watch_function(stack, function, forward, backward)
             with self:
                 yield
 
@@ -69,27 +65,46 @@ class Spy(TorchFunctionMode):
 
         def leave(_: nn.Module, args: Any, output: Any) -> None:
             self._layers.pop()
-            self._note(layer, name, layer, given.pop(), output)
+            self._note(name, layer, given.pop(), output)
 
         stack.enter_context(layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
         stack.enter_context(layer.register_forward_hook(leave, always_call=True))
 
+    def _watch_function(self, stack: ExitStack, function: Any, forward: Any, backward: Any) -> None:
+        """Its `apply` may have been bound long ago, but these two are looked up at each call."""
+
+        def noted_forward(*args: Any) -> Any:
+            inputs = tuple(x for x in args if not isinstance(x, FunctionCtx))
+            self._calls.setdefault(
+                function, Call(self._named(function), function.apply, (inputs, {}), not self._layers)
+            )
+            return forward(*args)
+
+        def noted_backward(*args: Any) -> Any:
+            if function in self._calls:
+                self._calls[function].twice |= torch.is_grad_enabled()
+            return backward(*args)
+
+        stack.enter_context(mock.patch.object(function, "forward", staticmethod(wraps(forward)(noted_forward))))
+        stack.enter_context(mock.patch.object(function, "backward", staticmethod(noted_backward)))
+
+    def _named(self, function: Any) -> str:
+        return f"`{getattr(function, '__name__', function)}` in {(self._layers or ['the method or its loss'])[-1]}"
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if func is not torch.autograd.grad:
-            self._note(func, getattr(func, "__name__", "a function"), func, (args, kwargs or {}), output)
+            self._note(self._named(func), func, (args, kwargs or {}), output)
         return output
 
-    def _note(self, key: Any, name: str, function: Any, arguments: Any, output: Any) -> None:
+    def _note(self, name: str, function: Any, arguments: Any, output: Any) -> None:
         if self._noting or not torch.is_grad_enabled():
             return
         self._noting = True  # What follows calls torch functions too.
         try:
             if outputs := [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.grad_fn]:
-                key = (key, *self._layers[-1:])
+                key = (function, *self._layers[-1:])
                 if key not in self._calls or not self._calls[key].twice:
-                    if not isinstance(function, nn.Module):
-                        name = f"`{name}` in {self._layers[-1] if self._layers else 'the method or its loss'}"
                     self._add(key, Call(name, function, arguments, not self._layers), outputs)
         finally:
             self._noting = False
@@ -102,6 +117,15 @@ class Spy(TorchFunctionMode):
         self._calls.setdefault(key, call)
         for x in outputs:
             x.register_hook(passed_through)
+
+
+def _custom_functions(base: type) -> Iterator[tuple[Any, Any, Any]]:
+    """Each `autograd.Function` that is not torch's or this package's, with its `forward` and `backward`."""
+    function: Any
+    for function in base.__subclasses__():
+        if function.__module__.partition(".")[0] not in ("torch", "fewshot"):
+            yield function, function.forward, function.backward
+        yield from _custom_functions(function)
 
 
 def plain(arguments: Any) -> Any:

@@ -35,6 +35,9 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(first: Tensor, second: Tensor, side: _Side) -> Tensor:
         stride, size, groups = side.geometry
+        if side.wanted == WEIGHT and min(size) < 3 and first.dtype == torch.bfloat16 and first.is_cpu:
+            # On a map smaller than the filter, oneDNN's bfloat16 kernel returns stray memory.
+            return _Convolution.forward(first.float(), second.float(), side).bfloat16()
         first, second, dims = channels_last(first), channels_last(second), first.ndim - 2
         # Maps may have a third side, along which the filters are flat.
         settings = [stride, stride, 1][:dims], [1, 1, 0][:dims], [1] * dims, False, [0] * dims, groups

@@ -8,6 +8,7 @@ from datamodules import InputError
 from fewshot.reports.comparison import Entry
 from fewshot.reports.results import Result, file_hash, in_percent, read_result
 from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.training.checkpoints import read_checkpoint
 from fewshot.training.scores import interval
 
 
@@ -20,10 +21,20 @@ def result_of(path: Path) -> Result:
         raise InputError(f"{path} has no test result. Run `fewshot test --run_dir {path}` first.")
     if len(found) > 1:
         raise InputError(f"{path} has several test results. Name one: {', '.join(map(str, found))}")
-    scored = (result := read_result(found[0]))["checkpoint"]
-    if (path / "checkpoints").is_dir() and file_hash(find_checkpoint(path, scored["choice"])) != scored["sha256"]:
+    result = read_result(found[0])
+    if (path / "checkpoints").is_dir() and not _is_of(result, find_checkpoint(path, result["checkpoint"]["choice"])):
         raise InputError(f"{path} has trained on since its test. Run `fewshot test --run_dir {path}` again.")
     return result
+
+
+def _is_of(result: Result, path: Path) -> bool:
+    """Whether a checkpoint is the one that was scored, or that one saved again."""
+    if file_hash(path) == result["checkpoint"]["sha256"]:
+        return True
+    stored = read_checkpoint(path)
+    history = stored["fewshot"].get("run", {}).get("validations")
+    same_run = bool(history) and history == result["training"]["validations"][: len(history)]
+    return same_run and stored["global_step"] == result["checkpoint"]["step"]
 
 
 def title_of(first: Result, entries: list[Entry]) -> str:

@@ -1,6 +1,7 @@
 """What every method promises."""
 
 import copy
+import dataclasses
 import doctest
 import inspect
 
@@ -14,7 +15,7 @@ import fewshot
 from datamodules.storage.items import ArrayItems
 from fewshot.execution.batching import MetaGradient
 from fewshot.execution.plan import Plan
-from tests.helpers import METHODS, Patterns, conv, double, patterns_for, trainer
+from tests.helpers import METHODS, Patterns, conv, double, flat, patterns_for, trainer
 
 LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300}
 LEARNERS = {
@@ -135,12 +136,19 @@ def test_other_ways_work_or_are_clearly_refused(learner):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_mixed_precision_clipping_and_accumulation_keep_float32_outside_the_network(name):
-    learner, seen = METHODS[name](conv), set()
-    learner.network.blocks[0].register_forward_hook(lambda _, __, output: seen.add(output.dtype))
-    options = {"gradient_clip_val": 1.0, "accumulate_grad_batches": 2, "limit_val_batches": 0}
-    loss, outputs = learner.loss, set()
-    learner.loss = lambda predictions, y: outputs.add(predictions.dtype) or loss(predictions, y)
-    trainer(1, precision="bf16-mixed", **options).fit(learner, patterns_for(learner, tasks_per_step=2))
-    assert torch.bfloat16 in seen and outputs == {torch.float32}
-    assert all(x.isfinite().all() and x.dtype != torch.bfloat16 for x in learner.state_dict().values())
+def test_mixed_precision_with_clipping_and_accumulation_takes_the_step_of_float32(name):
+    def step(precision, tasks, batches):
+        torch.manual_seed(0)
+        learner, seen, outputs = METHODS[name](lambda n: fewshot.MLP(256, n, [8], "tanh")), set(), set()
+        learner.outer_loop = dataclasses.replace(learner.outer_loop, optimizer="sgd")
+        learner.network.body.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+        loss, before = learner.loss, flat(learner.parameters())
+        learner.loss = lambda predictions, y: outputs.add(predictions.dtype) or loss(predictions, y)
+        options = {"gradient_clip_val": 0.01, "accumulate_grad_batches": batches, "limit_val_batches": 0}
+        trainer(1, precision=precision, **options).fit(learner, patterns_for(learner, tasks_per_step=tasks))
+        assert (torch.bfloat16 in seen) == (precision == "bf16-mixed") and torch.bfloat16 not in outputs
+        return (flat(learner.parameters()) - before) / learner.lr
+
+    found, expected = step("bf16-mixed", 2, 2), step("32-true", 4, 1)
+    assert found.dtype == torch.float32 and found.norm() == pytest.approx(0.01, rel=0.02)
+    assert torch.cosine_similarity(found, expected, 0) > 0.97

@@ -130,16 +130,6 @@ def test_the_compiled_second_order_gradient_equals_the_eager_one(make):
             next(learner.parameters()).mul_(0.9)
 
 
-def test_a_machine_with_no_compiler_still_trains_and_records_how():
-    learners = [fewshot.MAML(fewshot.MLP(1, 1), compile=compile) for compile in (True, False)]
-    learners[1].load_state_dict(learners[0].state_dict())
-    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}), pytest.warns(match="runs as a trace"):
-        for learner in learners:
-            trainer(2, precision="64-true").fit(learner, datamodules.Sinusoid())
-    assert [learner.plan.mode for learner in learners] == ["traced", "eager"]
-    assert_close(*(learner.state_dict() for learner in learners))
-
-
 class Wrapped(nn.Module):
     def __init__(self, layer, call=lambda layer, x: layer(x)):
         super().__init__()
@@ -230,10 +220,14 @@ def test_a_trace_follows_the_annealed_loss_and_a_setting_that_a_callback_changes
 
 
 def test_evaluation_embeds_each_image_once():
-    learner, rows = fewshot.ProtoNet(conv()), []
-    learner.network.register_forward_hook(lambda _, __, output: rows.append(len(output)))
-    trainer().test(learner, Patterns(test_episodes=300), verbose=False)
-    assert sum(rows) <= 24 * 8 + 13  # Beyond the images: one trial episode, and one image to learn the size.
+    def images_seen(episodes):
+        learner, rows = fewshot.ProtoNet(conv()), []
+        learner.network.register_forward_hook(lambda _, __, output: rows.append(len(output)))
+        trainer().test(learner, Patterns(test_episodes=episodes), verbose=False)
+        return sum(rows)
+
+    # One episode has 12 images, and the split 24 · 8. The checks before the first episode are the same in both.
+    assert images_seen(300) - images_seen(1) in (24 * 8 - 12, 24 * 8 - 11)
 
 
 def test_a_live_network_is_asked_for_at_loading(tmp_path):

@@ -46,12 +46,17 @@ def test_clipping_bounds_the_step():
     ],
 )
 def test_schedules_equal_torchs(schedule, reference):
-    learner = fewshot.MAML(fewshot.MLP(1, 1), schedule=schedule, halve_every=3)
-    scheduler = reference(optimizer := learner.configure_optimizers())
-    for step in range(10):
-        assert learner.outer_loop.rate(step, 10) == pytest.approx(scheduler.get_last_lr()[0])
-        optimizer.step()
-        scheduler.step()
+    class Follow(lightning.Callback):
+        def on_before_optimizer_step(self, trainer, learner, optimizer):
+            rates.append((optimizer.param_groups[0]["lr"], scheduler.get_last_lr()[0]))
+            scheduler.optimizer.step()
+            scheduler.step()
+
+    rates, scheduler = [], reference(torch.optim.SGD([torch.zeros(1)], 0.003))
+    learner = fewshot.MAML(fewshot.MLP(1, 1), lr=0.003, schedule=schedule, halve_every=3)
+    trainer(10, callbacks=[Follow()], limit_val_batches=0).fit(learner, datamodules.Sinusoid())
+    ours, theirs = zip(*rates, strict=True)
+    assert len(ours) == 10 and ours == pytest.approx(theirs)
 
 
 def test_a_stock_trainer_counting_epochs_never_repeats_an_episode_or_reads_the_test_split(tmp_path):

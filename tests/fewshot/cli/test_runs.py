@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fewshot
 import fewshot.cli
 from fewshot import InputError, presets
+from fewshot.execution import choice
 from fewshot.runs.folder import RunFolder
 from tests.helpers import command, stored
 
@@ -94,9 +95,17 @@ def test_a_finished_run_is_left_alone_and_other_settings_are_listed(run, cli):
 
 
 def test_a_higher_max_steps_extends_a_run_on_the_same_validation_steps(run, cli):
-    cli(f"{AGAIN} --trainer.max_steps 13")
-    assert [entry["step"] for entry in stored(run)["fewshot"]["run"]["validations"]] == [3, 6, 7, 9, 12, 13]
-    assert cli("fit --config run/config.yaml --run_dir run") == 0
+    constant = f"{AGAIN} --model.schedule constant --run_dir"
+    for line in (
+        f"{constant} extended",
+        f"{constant} extended --trainer.max_steps 13",
+        f"{constant} whole --trainer.max_steps 13",
+    ):
+        cli(line)
+    assert [entry["step"] for entry in stored("extended")["fewshot"]["run"]["validations"]] == [3, 6, 7, 9, 12, 13]
+    torch.testing.assert_close(stored("extended")["state_dict"], stored("whole")["state_dict"], rtol=0, atol=0)
+    cli("fit --config whole/config.yaml --run_dir copy")
+    torch.testing.assert_close(stored("copy")["state_dict"], stored("whole")["state_dict"], rtol=0, atol=0)
 
 
 def test_a_time_limit_ends_the_job_but_not_the_run(cli):
@@ -251,17 +260,23 @@ def table(tmp_path_factory):
     return path
 
 
+@pytest.fixture
+def faults(monkeypatch):
+    """Why each faster plan was dropped."""
+    found, fault = [], choice._fault
+    monkeypatch.setattr(choice, "_fault", lambda *arguments: found.append(fault(*arguments)) or found[-1])
+    return found
+
+
 @pytest.mark.filterwarnings("ignore:The .* split in .* images, not")
 @pytest.mark.parametrize("name", presets.names())
-def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, table):
+def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, table, faults):
     """With fewer tasks, examples and filters, which the made-up data and the time allow."""
     settings = presets.settings(name)
     data, model = settings["data"]["init_args"], settings["model"]["init_args"]
-    options = ["--data.tasks_per_step 1 --trainer.max_steps 1 --trainer.limit_val_batches 0 --trainer.logger false"]
-    few = "--data.train_ways 5 --data.train_shots 2 --data.queries 1"
-    few += " --data.train_queries 1" * (data.get("train_queries") != 0) + " --data.supervised_batch 4" * (
-        "supervised_batch" in data
-    )
+    options = ["--data.tasks_per_step 2 --trainer.max_steps 1 --trainer.limit_val_batches 0 --trainer.logger false"]
+    few = "--data.train_ways 5 --data.train_shots 2" + " --data.train_queries 1" * (data.get("train_queries") != 0)
+    few = "--data.queries 1 " + ("--data.supervised_batch 4" if "supervised_batch" in data else few)
     roots = {
         "Omniglot": omniglot,
         "MiniImageNet": mini_imagenet,
@@ -275,3 +290,5 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, t
     assert cli(f"fit --preset {name} --run_dir run {' '.join(options)}") == 0
     assert stored("run")["global_step"] == 1
     assert fewshot.load("run").transductive == ("transductive" in presets.about(name).split()[-1])
+    # No check raises a false alarm. Only solvers and recurrent layers cannot be batched.
+    assert not any(faults) or "logistic" in name or model.get("full_context"), faults

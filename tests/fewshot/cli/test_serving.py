@@ -1,5 +1,6 @@
 """`predict`, `export` and `compare`."""
 
+import copy
 import csv
 import json
 import shutil
@@ -14,6 +15,8 @@ import pytest
 import scipy.stats
 import timm
 import torch
+import torch.nn.functional as F
+import torchvision
 from PIL import Image
 
 import fewshot
@@ -55,9 +58,9 @@ def folders(cli, photos):
     Path("query", "._a.png").write_text("clutter")
 
 
-def pixels(paths):
+def pixels(paths, size=16):
     """The documented preprocessing, written without the package."""
-    images = [np.asarray(Image.open(path).convert("RGB").resize((16, 16), Image.LANCZOS)) for path in paths]
+    images = [np.asarray(Image.open(path).convert("RGB").resize((size, size), Image.LANCZOS)) for path in paths]
     return (np.stack(images).transpose(0, 3, 1, 2) / 255).astype(np.float32)
 
 
@@ -75,13 +78,21 @@ def test_predict_labels_a_tree_names_what_it_cannot_read_and_equals_the_library(
 
 
 def test_predict_needs_no_run(cli, folders, monkeypatch):
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))
-    # Random weights hardly tell images apart, so the classes need equal shots for the exact match to decide.
-    for extra in Path("support").glob("*/[12].png"):
-        extra.unlink()
-    cli("predict --backbone test_resnet --support support --query support/-5/0.png --output out.csv")
-    assert [row["label"] for row in rows("out.csv")] == ["-5"]
+    model = timm.create_model("test_resnet", num_classes=0).eval()
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: copy.deepcopy(model))
+    cli("predict --backbone test_resnet --support support --query query --output out.csv")
+    table, config = rows("out.csv"), model.pretrained_cfg
+
+    def features(paths):
+        x = torch.from_numpy(pixels(paths, config["input_size"][-1]))
+        return F.normalize(model(torchvision.transforms.Normalize(config["mean"], config["std"])(x)))
+
+    attention = (
+        features(row["path"] for row in table) @ features(sorted(Path("support").glob("*/*"))).T / 0.05
+    ).softmax(1)
+    confidence, labels = torch.stack([part.sum(1) for part in attention.split([1, 2, 3], 1)], 1).max(1)
+    assert [row["label"].lstrip("'") for row in table] == [NAMES[i] for i in labels]
+    assert [float(row["confidence"]) for row in table] == pytest.approx(confidence.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("method", ["protonet", "maml", "lstm"])

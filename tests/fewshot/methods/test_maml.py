@@ -39,9 +39,21 @@ def test_learned_rates_have_the_right_gradient_too(case, method):
     assert_matches_finite_differences(method(case[0], inner_steps=6, inner_lr=0.02).double(), case[1])
 
 
-def test_the_first_order_gradient_is_not_the_true_one(case):
-    with pytest.raises(AssertionError):
-        assert_matches_finite_differences(fewshot.FOMAML(case[0], inner_lr=0.05), case[1])
+def test_the_first_order_gradient_is_the_query_gradient_after_a_stock_sgd_step(case):
+    network, (x, y, queries, targets) = case
+    stock, loss = (
+        copy.deepcopy(network),
+        nn.functional.mse_loss if y.is_floating_point() else nn.functional.cross_entropy,
+    )
+    loss(stock(x), y).backward()
+    torch.optim.SGD(stock.parameters(), 0.05).step()
+    expected = flat(torch.autograd.grad(loss(stock(queries), targets), list(stock.parameters())))
+    first, second = (
+        meta_gradient(m(network, inner_lr=0.05, normalisation="transductive"), case[1])
+        for m in (fewshot.FOMAML, fewshot.MAML)
+    )
+    assert_close(first, expected)
+    assert (second - expected).norm() > 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("method", ["MAML", "FOMAML", "MetaSGD"])
@@ -120,3 +132,35 @@ def test_eval_mode_changes_no_prediction():
     x, y, queries, _ = Patterns().episode("val", 0)
     learner = fewshot.MAML(conv(3))
     assert torch.equal(learner.train().adapt(x, y)(queries), learner.eval().adapt(x, y)(queries))
+
+
+@pytest.mark.parametrize("method", [fewshot.MAML, fewshot.MetaSGD, fewshot.MAMLPlusPlus, fewshot.Reptile])
+def test_adapted_chooses_what_the_inner_loop_changes(method):
+    network, (x, y, queries, _) = fewshot.MLP(1, 1).double(), double(datamodules.Sinusoid().episode("val", 0))
+    stock = copy.deepcopy(network)
+    sgd = torch.optim.SGD([*stock.head.parameters(), stock.body[0].bias], 0.03125)
+    for _ in range(2):
+        stock.zero_grad()
+        nn.functional.mse_loss(stock(x), y).backward()
+        sgd.step()
+    learner = method(network, inner_steps=2, inner_lr=0.03125, adapted=["head.*", "*0.bias"]).double()
+    assert_close(learner.adapt(x, y)(queries), stock(queries))
+    with pytest.raises(fewshot.InputError, match=r"'fc.\*'.*head.weight"):
+        method(network, adapted=["fc.*"]).double().adapt(x, y)
+
+
+def test_an_optimiser_with_state_plugs_into_the_loop_and_is_differentiated_through():
+    class WithAdam(fewshot.MAML):
+        def inner_optimiser(self):
+            return fewshot.Adam(self.update)
+
+    network, episode = fewshot.MLP(1, 1, [6], "tanh").double(), double(datamodules.Sinusoid().episode("val", 0))
+    network.unused = nn.Parameter(torch.ones(2).double())
+    learner, stock = WithAdam(network, inner_steps=3), copy.deepcopy(network)
+    adam = torch.optim.Adam(stock.parameters(), 0.01, betas=(0.0, 0.999))
+    for _ in range(3):
+        adam.zero_grad()
+        nn.functional.mse_loss(stock(episode.support_x), episode.support_y).backward()
+        adam.step()
+    assert_close(learner.adapt(*episode[:2])(episode.query_x), stock(episode.query_x))
+    assert_matches_finite_differences(learner, episode)
