@@ -1,26 +1,24 @@
 """LightningCLI, set up to parse a command's options on top of a preset's or a run's settings."""
 
 import argparse
-import inspect
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import yaml
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from torch import nn
 
 import datamodules
 import fewshot
 from datamodules import EpisodicDataModule, InputError
 from fewshot.cli.arguments import mistyped, option_names
 from fewshot.cli.progress import StepProgress
+from fewshot.cli.untyped import Untyped, config_of, import_path, value_of
 from fewshot.learners.base import MetaLearner
 from fewshot.recipes.building import flatten, resolve, with_defaults
 from fewshot.recipes.recording import class_path
@@ -28,13 +26,6 @@ from fewshot.runs.folder import Config
 from fewshot.runs.options import TRAINER_DEFAULTS
 
 _CLASSES = ("model", "data", "model.network")
-# LightningCLI's names for these two are taken as well.
-_OUTER = {
-    "optimizer": "optimizer",
-    "lr_scheduler": "schedule",
-    "model.optimizer": "optimizer",
-    "model.schedule": "schedule",
-}
 
 
 class Command(LightningCLI):
@@ -51,7 +42,7 @@ class Command(LightningCLI):
         self._base, self._given = base, _given(options)
         self.typed = set(self._given)
         _import_classes(flatten(base) | self._given)
-        options, outer = _without_outer_arguments(options)
+        untyped = Untyped([*(["--config", json.dumps(base)] if base else []), *options])
         super().__init__(
             MetaLearner,
             EpisodicDataModule,
@@ -63,11 +54,11 @@ class Command(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             parser_kwargs={"prog": f"fewshot {command}", "description": description, "exit_on_error": False},
-            args=[*(["--config", json.dumps(base)] if base else []), *options],
+            args=untyped.rest,
             run=False,
         )
         self.settings: Config = _canonical(yaml.safe_load(self.parser.dump(self.config, skip_none=False)))
-        _settle_outer_loop(self.settings, outer)
+        untyped.settle(self.settings)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
@@ -109,16 +100,13 @@ class Command(LightningCLI):
 
 
 def _given(options: list[str]) -> Config:
-    """What the user set, in files and on the line, by dotted name. The parser reports what cannot be read."""
+    """What the user set, in files and on the line, by dotted name."""
     given: Config = {}
     for word, value in pairwise([*options, ""]):
         if word in ("--config", "-c"):
-            with suppress(OSError, yaml.YAMLError):
-                given |= flatten(yaml.safe_load(value if value.startswith("{") else Path(value).read_bytes()))
+            given |= flatten(config_of(value))
         elif names := option_names([word]):
-            with suppress(yaml.YAMLError):
-                value = yaml.safe_load(value)
-            given |= flatten(value, names[0])
+            given |= flatten(value_of(value), names[0])
     return given
 
 
@@ -128,57 +116,8 @@ def _import_classes(settings: Config) -> None:
         for name in package.__all__:
             if name[0].isupper():
                 getattr(package, name)
-    for prefix in _CLASSES:
-        if (
-            isinstance(path := settings.get(prefix), str)
-            and re.fullmatch(r"\w+(\.\w+)+", path)
-            and not Path(path).exists()
-        ):
-            maker = resolve(path, None)
-            if prefix == "model.network" and inspect.isfunction(maker):  # It takes a factory only if it says so.
-                maker.__annotations__.setdefault("return", nn.Module)
-
-
-def _without_outer_arguments(options: list[str]) -> tuple[list[str], dict[str, Config]]:
-    """Take out the arguments of an optimiser or scheduler, such as `--optimizer.momentum 0.9`."""
-    rest, outer, words = [], {name: {} for name in _OUTER.values()}, iter(options)  # type: ignore[var-annotated]
-    for word in words:
-        owner, _, name = "".join(option_names([word])).rpartition(".")
-        if owner in _OUTER:
-            outer[_OUTER[owner]][name] = _number(yaml.safe_load(next(words, "")))
-        else:
-            rest.append(word)
-    return rest, outer
-
-
-def _number(value: Any) -> Any:
-    """YAML takes 1e-3 for text."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+e-?\d+", value) else value
-
-
-def _settle_outer_loop(settings: Config, outer: dict[str, Config]) -> None:
-    """However an optimiser or scheduler was named, make it the learner's option, and its rate the learner's `lr`."""
-    arguments = (settings.get("model") or {}).get("init_args", {})
-    for alias in ("optimizer", "lr_scheduler"):
-        name, choice = _OUTER[alias], settings.pop(alias, None)
-        home = "torch.optim" if name == "optimizer" else "torch.optim.lr_scheduler"
-        recipe = choice or arguments.get(name)
-        recipe = {"class_path": recipe} if isinstance(recipe, str) else dict(recipe or {})
-        path = recipe.get("class_path", "")
-        if path[:1].isupper() and "." not in path:
-            path = f"{home}.{path}"
-        if "." in path:
-            given = recipe.get("init_args", {}) | recipe.get("dict_kwargs", {}) | outer[name]
-            if name == "optimizer" and "lr" in given:
-                arguments["lr"] = given.pop("lr")
-            arguments[name] = {"class_path": path, "init_args": given}
-            resolve(path, None)
-        elif outer[name]:
-            raise InputError(
-                f"--model.{name}.{min(outer[name])} needs --model.{name} to be a class path, such as {home}.X."
-            )
-        elif choice:
-            arguments[name] = choice
+    for path in filter(None, (import_path(settings.get(prefix)) for prefix in _CLASSES)):
+        resolve(path, None)
 
 
 def _with_nested_nulls(options: list[str]) -> list[str]:

@@ -31,15 +31,13 @@ class Wishes(NamedTuple):
     Attributes:
         tasks_per_chunk: `None` leaves it to the tasks' size.
         compile: `None` leaves it to the run's length.
-        weight_copies: How many sets of weights a training task holds.
-        support_passes: How many passes over the support set a training task keeps the activations of.
+        weight_copies: How many tasks' worth of weights one counts for in a chunk, as with a long inner loop.
         recomputes: Whether the method saves memory by recomputing, which a trace would undo.
     """
 
     tasks_per_chunk: int | None = None
     compile: bool | None = None
     weight_copies: int = 1
-    support_passes: int = 1
     recomputes: bool = False
 
 

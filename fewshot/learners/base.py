@@ -19,6 +19,7 @@ from fewshot.adaptation.task import Outcome, Predictor, Weights, current_setting
 from fewshot.execution.choice import Wishes
 from fewshot.execution.diagnosis import DivergedError
 from fewshot.execution.plan import Plan
+from fewshot.learners.footprint import Footprint
 from fewshot.learners.pairing import check_pairing
 from fewshot.learners.statistics import KeptStatistics
 from fewshot.recipes.building import flatten
@@ -59,8 +60,6 @@ class MetaLearner(Recorded, LightningModule):
     needs_head: ClassVar[bool] = False
     #: Whether the method trains on ordinary mini-batches, rather than on episodes.
     supervised: ClassVar[bool] = False
-    #: Whether the head holds a value for each pair of a query and a support example.
-    compares_pairs: ClassVar[bool] = False
     #: Which way is better, for the metrics that a subclass adds.
     directions: ClassVar[Mapping[str, Direction]] = {}
     #: The fraction of training done, for losses that anneal.
@@ -148,6 +147,10 @@ class MetaLearner(Recorded, LightningModule):
         idle = ("normalisation", "keep_statistics") if not norm_layers(self.network) else ()
         return self.outer_loop.idle_options() | dict.fromkeys(idle, "the network has no batch norm")
 
+    def footprint(self, training: bool) -> Footprint:
+        """What one task holds in memory, for refusing a job that would not fit."""
+        return Footprint(support_passes=int(training))
+
     def wishes(self) -> Wishes:
         """What the choice of a plan must know of this learner."""
         return Wishes(self.tasks_per_chunk, self.compile_step)
@@ -210,7 +213,7 @@ class MetaLearner(Recorded, LightningModule):
             self.history.pretrained_norms = estimated_norms(self.network)
         if stage == "fit" and data:
             self.preprocessing, self.history.objective = data.preprocessing(), data.objective
-            self.history.seen.add(Seen.in_training(data))
+            self.history.seen.add(Seen.of(data))
         self.settle_statistics()
 
     def check(self, data: EpisodicDataModule, stage: str) -> None:

@@ -6,7 +6,7 @@ The estimates are low rather than high, so that no job that would fit is refused
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,20 @@ from datamodules.storage.memory import memory_limit, require_memory
 
 # A weight, its gradient, and the optimiser's two moments.
 _COPIES_IN_TRAINING = 4
+
+
+class Footprint(NamedTuple):
+    """What a method holds for one task.
+
+    Attributes:
+        weight_copies: Values for each trainable weight.
+        support_passes: Passes over the support set whose activations are kept.
+        values_per_pair: Values for each pair of a query and a support example.
+    """
+
+    weight_copies: int = 0
+    support_passes: int = 0
+    values_per_pair: int = 0
 
 
 class WeightBudget(TorchFunctionMode):
@@ -40,14 +54,12 @@ def check_memory(learner: Any, data: EpisodicDataModule, split: Split, sample: E
     support, queries = data.examples(split)
     kept, largest = _activations(learner, sample)
     weights = sum(weight.nbytes for weight in learner.parameters() if weight.requires_grad)
-    wishes, adapts = learner.wishes(), hasattr(learner, "inner_steps")
-    if split == "train":
-        support = min(support, getattr(learner, "inner_batch", None) or support)
-        size = weights * (_COPIES_IN_TRAINING + wishes.weight_copies)
-        size += kept * (support * wishes.support_passes + queries) + largest * max(support, queries)
-    else:
-        size = kept * support * adapts + 2 * largest * max(support, queries)
-    size += 4 * support * queries * learner.compares_pairs
+    training = split == "train"
+    holds: Footprint = learner.footprint(training)
+    size = weights * (_COPIES_IN_TRAINING * training + holds.weight_copies)
+    size += kept * (min(support, getattr(learner, "inner_batch", None) or support) * holds.support_passes)
+    size += kept * queries * training + 2 * largest * max(support, queries)
+    size += 4 * support * queries * holds.values_per_pair
     advice = "Lower the ways, shots or queries, --data.size, the network's width or --model.inner_steps."
     require_memory(size, f"One task of the {split} split", advice, _device_memory(learner))
 

@@ -22,6 +22,7 @@ from fewshot.execution.choice import Wishes
 from fewshot.execution.probing import probing
 from fewshot.execution.reach import require_replaceable
 from fewshot.learners.base import MetaLearner
+from fewshot.learners.footprint import Footprint
 
 T = TypeVar("T")
 
@@ -176,17 +177,14 @@ class InnerLoopLearner(MetaLearner):
             idle["sampling"] = "there is no inner_batch"
         return super().idle_options() | idle
 
+    def footprint(self, training: bool) -> Footprint:
+        if not (training and self.second_order):
+            return Footprint(weight_copies=2, support_passes=1)
+        return Footprint(2 * self.inner_steps, 2 * min(self.inner_steps, STEPS_KEPT_IN_MEMORY))
+
     def wishes(self) -> Wishes:
-        kept = min(self.inner_steps, STEPS_KEPT_IN_MEMORY) if self.second_order else 0
-        return (
-            super()
-            .wishes()
-            ._replace(
-                weight_copies=max(1, self.inner_steps // 10),
-                support_passes=max(1, 2 * kept),
-                recomputes=self.second_order and self.inner_steps > STEPS_KEPT_IN_MEMORY,
-            )
-        )
+        recomputes = self.second_order and self.inner_steps > STEPS_KEPT_IN_MEMORY
+        return Wishes(self.tasks_per_chunk, self.compile_step, max(1, self.inner_steps // 10), recomputes)
 
 
 def last(items: Iterator[T]) -> T:

@@ -43,7 +43,7 @@ def _check_leaks(seen: Seen, data: EpisodicDataModule, split: Split) -> None:
         # A source whose own splits share classes was written to, as for a new drawing of known characters.
         tasks = data.tasks(split)
         assert isinstance(tasks, ClassTasks)
-        own = Seen.in_training(data)
+        own = Seen.of(data)
         if not (own.by_content(tasks) or any(map(own.named, tasks.classes))):
             raise
         warnings.warn(f"This DataModule's own splits overlap. {leak}", stacklevel=1)

@@ -9,6 +9,7 @@ from datamodules import InputError
 from datamodules.errors import require_at_least, require_at_most
 from fewshot.adaptation.task import Predictor, check_ways
 from fewshot.learners.embedding import EmbeddingLearner, feature_size
+from fewshot.learners.footprint import Footprint
 
 
 class InContext(EmbeddingLearner):
@@ -39,8 +40,6 @@ class InContext(EmbeddingLearner):
         heads: Attention heads in each layer.
     """
 
-    compares_pairs = True
-
     def __init__(
         self,
         network: nn.Module,
@@ -59,10 +58,14 @@ class InContext(EmbeddingLearner):
         require_at_most(1000, layers=layers)
         if width % heads:
             raise InputError(f"width must be a multiple of heads, but {width} is not one of {heads}.")
+        self.heads = heads
         self.read_input = nn.Linear(feature_size(network, features), width)
         self.read_target = nn.Linear(outputs, width)
         self.layers = nn.ModuleList(_Layer(width, heads) for _ in range(layers))
         self.write = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+
+    def footprint(self, training: bool) -> Footprint:
+        return super().footprint(training)._replace(values_per_pair=2 * self.heads)
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
         objective = self.objective_for(support_y)

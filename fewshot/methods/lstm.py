@@ -11,6 +11,7 @@ from datamodules import InputError
 from datamodules.errors import require_at_least, require_at_most
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.task import Weights
+from fewshot.learners.footprint import Footprint
 from fewshot.methods.maml import MAML
 
 
@@ -74,6 +75,10 @@ class LSTMMetaLearner(MAML):
 
     def inner_optimiser(self) -> "_Gates":
         return _Gates(self.cell, self.gates, self.gate_recurrence)
+
+    def footprint(self, training: bool) -> Footprint:
+        """Each coordinate has about eight values for each hidden unit, which training keeps for every step."""
+        return Footprint(8 * self.hidden * (self.inner_steps if training else 1), support_passes=1)
 
     def traces(self, support_x: Nested, support_y: Tensor) -> dict[str, Tensor]:
         """Each gate's 10th, 50th and 90th percentile over the coordinates, at each step."""

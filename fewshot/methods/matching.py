@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from datamodules.errors import require_at_least, require_at_most, require_one_of
 from fewshot.adaptation.task import Predictor, count_ways, squared_distances
 from fewshot.learners.embedding import EmbeddingLearner, feature_size
+from fewshot.learners.footprint import Footprint
 
 
 class MatchingNetwork(EmbeddingLearner):
@@ -38,7 +39,6 @@ class MatchingNetwork(EmbeddingLearner):
     """
 
     regresses = False
-    compares_pairs = True
 
     def __init__(
         self,
@@ -58,6 +58,9 @@ class MatchingNetwork(EmbeddingLearner):
         require_at_most(1000, context_steps=context_steps)
         self.distance, self.temperature = distance, temperature
         self.context = _FullContext(feature_size(network, features), context_steps) if full_context else None
+
+    def footprint(self, training: bool) -> Footprint:
+        return super().footprint(training)._replace(values_per_pair=3)
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
         keys = self.context.read_support(support) if self.context else support

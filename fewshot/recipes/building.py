@@ -1,7 +1,6 @@
 """Building what a recipe describes, and refusing a stored one that would run a stranger's code."""
 
 import importlib
-import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -129,15 +128,14 @@ def check_stored(recipe: Any, trust: Collection[str]) -> None:
     fields = {"class_path", "init_args", "dict_kwargs"}
     if not isinstance(recipe, dict) or not recipe.get("class_path") or recipe.keys() - fields:
         raise InputError(f"The run's settings are damaged: {recipe!r:.80} does not describe a class.")
-    parameters = constructor_parameters(resolve(recipe["class_path"], trust))
-    # The user has vouched for another module's class, and for what it makes of a string.
-    vouched = not _is_known(*recipe["class_path"].rpartition(".")[::2])
-    takes_any = any(p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters.values())
+    parameters = constructor_parameters(maker := resolve(recipe["class_path"], trust))
+    # A factory's arguments never reach the parser, and the user has vouched for another module's class.
+    factory, vouched = not isinstance(maker, type), not _is_known(*recipe["class_path"].rpartition(".")[::2])
     for name, value in (recipe.get("init_args", {}) | recipe.get("dict_kwargs", {})).items():
-        if name not in parameters and not (takes_any or vouched):
+        if name not in parameters and not (factory or vouched):
             raise InputError(f"The run's settings are damaged: {recipe['class_path']} has no option {name!r}.")
         annotation = str(getattr(parameters.get(name), "annotation", ""))
-        takes_text = re.search(r"\b(str|Literal|Path|enum|\w+_Weights)\b", annotation)
+        takes_text = factory or re.search(r"\b(str|Literal|Path|enum)\b", annotation)
         if isinstance(value, dict) and "class_path" in value:
             check_stored(value, trust)
         elif isinstance(value, str) and "Callable" in annotation and "." in value:

@@ -25,6 +25,7 @@ from fewshot.runs.signals import Interrupted
 from fewshot.runs.sizing import fill_sizes, sizes_that_fit
 from fewshot.runs.starting import init_from
 from fewshot.training.checkpoints import Checkpoint, read_checkpoint
+from fewshot.training.leaks import Seen
 
 MakeTrainer = Callable[..., Trainer]
 
@@ -98,7 +99,7 @@ class Run:
         )
         trainer = self.trainer = make_trainer([keeper], **self._trainer_options(first))
         keeper.record.hardware = hardware(trainer)
-        self._check(trainer, learner)
+        self._check(trainer, learner, keeper.record)
         with folder.locked() if trainer.is_global_zero else nullcontext():
             # Again, now that no other job can be writing.
             folder.check_same_run(self.settings)
@@ -150,7 +151,7 @@ class Run:
             "enable_checkpointing": True,
         }
 
-    def _check(self, trainer: Trainer, learner: MetaLearner) -> None:
+    def _check(self, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
         data = self.data
         data.trainer = learner.trainer = trainer
         data.setup("fit")
@@ -159,6 +160,7 @@ class Run:
             refuse_idle(learner, data, self._chosen())
         if "val" in data.splits("fit"):
             learner.history.seen.refuse(data, "val")
+            record.validated_on = Seen.of(data, "val").examples if data.splitter else []
         learner.check(data, "fit")
 
     def _chosen(self) -> list[str]:

@@ -21,7 +21,7 @@ from fewshot.learners.base import MetaLearner
 from fewshot.recipes.building import build, check_stored, flatten
 from fewshot.runs.checkpoints import find_checkpoint
 from fewshot.runs.folder import Config, RunFolder, differences
-from fewshot.runs.options import refuse
+from fewshot.runs.options import refuse, refuse_idle
 from fewshot.training.checkpoints import read_checkpoint, restore
 from fewshot.training.leaks import Seen
 
@@ -94,6 +94,12 @@ def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[st
     elif not learner.history.seen.examples:
         _refuse_renaming(run, protocol.data, learner.history.seen)
     learner.history.seen.refuse(protocol.data, split)
+    validated = Seen(examples=run.checkpoint["fewshot"]["run"].get("validated_on", []))
+    if split == "test" and isinstance(tasks := protocol.data.tasks(split), ClassTasks) and validated.by_content(tasks):
+        raise InputError(
+            "Some of these test classes chose the run's checkpoint in validation, so a score would leak. Keep the "
+            "classes, their names and the split that it was trained with."
+        )
     learner.check(protocol.data, "validate" if split == "val" else "test")
     _refuse_options_without_effect(run, protocol, split, typed)
     return protocol
@@ -149,6 +155,7 @@ def _refuse_options_without_effect(run: StoredRun, protocol: Protocol, split: Sp
     """An option acts if putting it back changes the episodes, or what the learner makes of the first."""
     present = flatten(protocol.settings)
     asked = {key for key in protocol.changes if key.startswith(("model.", "data.")) and key in present and key in typed}
+    refuse_idle(protocol.learner, protocol.data, asked & _PROTOCOL)
     asked -= {*_PROTOCOL, f"data.{split}_episodes"}
     if "model.compile" in typed and present["model.compile"] != flatten(run.settings).get("model.compile"):
         refuse("model.compile", "only training steps are compiled")

@@ -19,6 +19,7 @@ class RunRecord:
         validations: Each one's `step`, the `seconds` until then, and its scores.
         first_loss: The untrained learner's, on the first training episode.
         diverged: Whether it ended on weights that are of no use.
+        validated_on: The contents of the classes that chose its best checkpoint, where a new name could move them.
     """
 
     fingerprint: str
@@ -29,6 +30,7 @@ class RunRecord:
     validations: list[dict[str, float]] = field(default_factory=list)
     first_loss: float | None = None
     diverged: bool = False
+    validated_on: list[str] = field(default_factory=list)
 
 
 def versions() -> dict[str, str]:

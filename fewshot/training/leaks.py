@@ -34,8 +34,8 @@ class Seen:
         self.examples = sorted({*self.examples, *other.examples})
 
     @classmethod
-    def in_training(cls, data: EpisodicDataModule) -> "Seen":
-        if not isinstance(tasks := data.tasks("train"), ClassTasks):
+    def of(cls, data: EpisodicDataModule, split: Split = "train") -> "Seen":
+        if not isinstance(tasks := data.tasks(split), ClassTasks):
             return cls()
         samples = (rows[np.linspace(0, len(rows) - 1, _SAMPLED, dtype=int)] for rows in tasks.classes.values())
         own = _distinctive([set(tasks.items.checksums(rows) or ()) for rows in samples])

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import itertools
-import json
 from pathlib import Path
 
 import lightning
@@ -22,13 +21,42 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Another value for each option that is not a plain number or flag.
 OTHER = {
-    "normalisation": "transductive", "optimizer": "sgd", "schedule": "halving", "sampling": "replace",
-    "tail": "shared", "inner_optimizer": "adam", "distance": "euclidean", "activation": "tanh",
-    "adapted": "[*.bias]", "gradient_weights": "[1,0]", "hidden": "[3]", "warmup": 0.9, "keep_statistics": True,
-    "amplitude": "[1,2]", "phase": "[1,2]", "frequency": "[1,2]", "inputs": "[1,2]", "split": "lake",
-    "objective": "multilabel", "channels": 1, "crop_size": 32, "halve_every": 1, "anneal": 0.9, "rotations": False,
-    "inner_batch": 2, "eval_inner_batch": 2, "supervised_batch": 3, "train_ways": 2, "features": 1, "min_rows": 13,
-    "weight_decay": 0.5, "label_smoothing": 0.5, "noise": 0.5, "head_std": 0.5, "classes": 70, "heads": 1,
+    "normalisation": "transductive",
+    "optimizer": "sgd",
+    "schedule": "halving",
+    "sampling": "replace",
+    "tail": "shared",
+    "inner_optimizer": "adam",
+    "distance": "euclidean",
+    "activation": "tanh",
+    "adapted": '["*.bias"]',
+    "gradient_weights": "[1,0]",
+    "hidden": "[3]",
+    "warmup": 0.9,
+    "keep_statistics": True,
+    "amplitude": "[1,2]",
+    "phase": "[1,2]",
+    "frequency": "[1,2]",
+    "inputs": "[1,2]",
+    "split": "lake",
+    "objective": "multilabel",
+    "channels": 1,
+    "crop_size": 32,
+    "halve_every": 1,
+    "anneal": 0.9,
+    "rotations": False,
+    "inner_batch": 2,
+    "eval_inner_batch": 2,
+    "supervised_batch": 3,
+    "train_ways": 2,
+    "features": 1,
+    "min_rows": 13,
+    "weight_decay": 0.5,
+    "label_smoothing": 0.5,
+    "noise": 0.5,
+    "head_std": 0.5,
+    "classes": 70,
+    "heads": 1,
 }
 # They say where or how a run executes, name a file's columns or its spelling, or show only in a longer run.
 UNSEEN = {
@@ -46,7 +74,8 @@ FAMILIES = {
     "subspace-matching": "",
     "subspace-logistic": "",
     "omniglot-anil": "--data.root {omniglot} --model.network.filters 4",
-    "mini-imagenet-protonet": "--data.root {mini} --data.train_ways 3 --data.train_shots 1 --data.augment false --model.network.filters 2",
+    "mini-imagenet-protonet": "--data.root {mini} --data.train_ways 3 --data.train_shots 1 "
+    "--data.augment false --model.network.filters 2",
     "folder-simpleshot": "--data.root {photos} --data.size 32 --model.network.filters 4",
     "table-metasgd": "--data.root table.csv --data.task kind --data.target y",
 }
@@ -106,7 +135,7 @@ def test_each_option_of_a_method_a_network_or_a_source_acts_or_is_refused(
             continue
         value = other_value(name, settings[option])
         with contextlib.suppress(InputError):
-            assert outcome(f"--{option} {json.dumps(value)}") != usual, f"fit ignores --{option}"
+            assert outcome(f"--{option} '{str(value).lower()}'") != usual, f"fit ignores --{option}"
         with contextlib.suppress(InputError):
             assert scores("0", {option: yaml.safe_load(str(value))}) != usual[2], f"test ignores --{option}"
 
@@ -128,7 +157,7 @@ def test_lightnings_other_options_are_refused_by_name(cli):
     everything = set(inspect.signature(lightning.Trainer).parameters)
     for name in sorted(everything - options.IN_TRAINING):
         with pytest.raises(InputError, match=f"--trainer.{name} would have no effect"):
-            cli(f"{SINE} --trainer.{name} {LIGHTNING.get(name, 3)}")
+            cli(f"{SINE} --trainer.gradient_clip_val null --trainer.{name} {LIGHTNING.get(name, 3)}")
     assert not Path("run").exists() and cli(SINE) == 0
     for name in ("max_steps", "gradient_clip_val", "limit_val_batches", "log_every_n_steps", "accumulate_grad_batches"):
         with pytest.raises(InputError, match=f"--trainer.{name} would have no effect"):
@@ -148,8 +177,10 @@ def test_lightnings_other_options_are_refused_by_name(cli):
 @pytest.mark.parametrize(
     "words",
     [
-        "--model.optimizer torch.optim.SGD --model.optimizer.momentum 0.5 --model.lr 0.01 --model.schedule torch.optim.lr_scheduler.StepLR --model.schedule.step_size 1",
-        "--optimizer SGD --optimizer.init_args.momentum=0.5 --optimizer.lr 1e-2 --lr_scheduler StepLR --lr_scheduler.step_size 1",
+        "--model.optimizer torch.optim.SGD --model.optimizer.momentum 0.5 --model.lr 0.01 "
+        "--model.schedule torch.optim.lr_scheduler.StepLR --model.schedule.step_size 1",
+        "--optimizer SGD --optimizer.init_args.momentum=0.5 --optimizer.lr 1e-2 "
+        "--lr_scheduler StepLR --lr_scheduler.step_size 1",
         "--config outer.yaml",
     ],
 )
@@ -171,10 +202,9 @@ def test_a_network_may_be_a_factory_function_and_start_from_a_state_dict(cli, ph
     )
     monkeypatch.syspath_prepend(Path.cwd())
     torch.save({"1.weight": torch.ones(3, 768), "fc.bias": torch.ones(2)}, "start.pt")
-    fit = f"fit --data.root {photos} --data.size 16 --data.queries 1 --data.val_episodes 1 --data.test_episodes 2 --trainer.max_steps 1"
-    cli(
-        f"{fit} --preset folder-maml --run_dir a --model.network own_networks.small --model.network.width 3 --init_from start.pt --model.lr 0"
-    )
+    fit = f"fit --data.root {photos} --data.size 16 --data.queries 1 --data.val_episodes 1 --data.test_episodes 2"
+    fit, own = f"{fit} --trainer.max_steps 1", "--model.network own_networks.small --model.network.width 3"
+    cli(f"{fit} --preset folder-maml --run_dir a {own} --init_from start.pt --model.lr 0")
     assert "Not used: fc.bias" in capsys.readouterr().out and cli("test --run_dir a --trust own_networks") == 0
     assert fewshot.load("a", trust=["own_networks"]).network[1].weight.unique().tolist() == [1]
     with pytest.raises(InputError, match="--trust own_networks"):

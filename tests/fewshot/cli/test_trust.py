@@ -40,10 +40,9 @@ def shop(cli):
     lines = (f"s{i % 15},{i % 11},{10**11 + i % 15 + i % 11 / 4}\n" for i in range(180))
     Path("sales.csv").write_text("shop,price,sales\n" + "".join(lines))
     Path("one.csv").write_text("price,sales\n" + "".join(f"{i},{10**11 + i / 4}\n" for i in range(8)))
+    columns = "--data.task shop --data.target sales"
     linear = "--model.network.hidden [] --model.regulariser 1e-6"
-    cli(
-        f"fit --preset table-ridge --data.root sales.csv --data.task shop --data.target sales {linear} {QUICK} --run_dir run"
-    )
+    cli(f"fit --preset table-ridge --data.root sales.csv {columns} {linear} {QUICK} --run_dir run")
     cli("test --run_dir run")
 
 
@@ -65,7 +64,7 @@ def test_a_command_replaces_its_own_output_and_no_other_file(line, shop, cli):
         taken = [path for path in Path().rglob(f"*{suffix}") if path.stem not in ("out", "compare")]
         before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
         for path in (*taken, f"run/checkpoints/new{suffix}", f"sales.csv/new{suffix}"):
-            with pytest.raises(InputError, match=r"Name another file|not a folder"):
+            with pytest.raises(InputError, match=r"Name another file|not a folder|must be a"):
                 cli(f"{line} {path}")
         assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
         assert cli(f"{line} out{suffix}") == cli(f"{line} out{suffix}") == 0
@@ -136,7 +135,7 @@ METHODS = """
 import fewshot
 
 class Scored(fewshot.MAML):
-    directions = {"mae": "min", "hits": "max"}
+    directions = {"mae": "min", "calm": "max"}
 
     def __init__(self, network, power: int = 2, **kwargs):
         super().__init__(network, **kwargs)
@@ -147,7 +146,7 @@ class Scored(fewshot.MAML):
 
     def metrics(self, predictions, targets):
         errors = (predictions - targets).abs()
-        return super().metrics(predictions, targets) | {"mae": errors.mean(), "hits": errors.max()}
+        return super().metrics(predictions, targets) | {"mae": errors.mean(), "calm": -predictions.abs().mean()}
 """
 
 
@@ -160,13 +159,13 @@ def own(cli, monkeypatch):
 
 
 def test_a_users_metric_stands_under_its_own_name_and_may_pick_the_checkpoint(own, cli, capsys):
-    for name, options in {"a": "", "b": "--model.monitor hits"}.items():
+    for name, options in {"a": "", "b": "--model.monitor calm"}.items():
         cli(f"{SINE} {name} {own} --trainer.max_steps 12 --trainer.val_check_interval 4 {options}")
     history = stored("a")["fewshot"]["run"]["validations"]
     assert stored("a", "best")["global_step"] == min(history, key=lambda entry: entry["loss"])["step"]
     assert (
         stored("b", "best")["global_step"]
-        == max(history, key=lambda entry: entry["hits"])["step"]
+        == max(history, key=lambda entry: entry["calm"])["step"]
         != stored("a", "best")["global_step"]
     )
     assert {"train/mae", "val/mae", "val/mae_before"} <= set(
@@ -234,7 +233,7 @@ def test_a_training_class_is_known_under_any_name_and_after_an_edit(place, cli, 
     cli(f"{FOLDER} --data.root classes --run_dir run")
     for number, folder in enumerate(sorted(Path("classes").iterdir())):
         (folder / "0.png").unlink()
-        folder.rename(f"classes/{number}")
+        folder.rename(f"classes/{(number + 1) % 15}")
     Path("classes").rename(place)
     with pytest.raises(InputError, match="would leak"):
         cli(f"test --run_dir run --data.root {place}")
