@@ -16,9 +16,9 @@ import fewshot
 from datamodules import ClassTasks, Draws, EpisodeSize, Split
 from datamodules.storage.images import ImageFormat, class_folders
 from datamodules.storage.items import ArrayItems
+from fewshot import interval
 from fewshot.networks.pretrained import DEFAULT_BACKBONE
 from fewshot.serving.adapted import untrained_learner
-from fewshot.training.scores import interval
 
 RAW = torch.nn.Identity()
 RIDGES = [{"regulariser": r, "scale": s} for r in (0.1, 0.3, 1.0) for s in (14, 20, 28, 40)]

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import fewshot.cli
 from datamodules import Batch, Episode
-from fewshot.cli.process import configure_process
+from fewshot import configure_process
 from fewshot.networks.block import ConvBlock
 from fewshot.reports.tabulate import markdown
 

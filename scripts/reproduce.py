@@ -8,8 +8,8 @@ from results.page import RESULTS, write_page
 from results.rows import ROWS, Row
 
 from datamodules import InputError
+from fewshot import configure_process
 from fewshot.cli import run as run_command
-from fewshot.cli.process import configure_process
 from fewshot.reports.results import read_result, write_result
 from fewshot.runs.folder import RunFolder
 

@@ -77,11 +77,11 @@ class Untyped:
                     arguments["network"] = _STAND_IN
                     value = json.dumps(config)
                 yield from (word, value)
-            elif option == "model.adapted" and (value := next(words, "null")) != "null":
+            elif option == "model.adapted" and (patterns := next(words, "null")) != "null":
                 # To YAML, a pattern that starts with * is an alias.
                 yield from (
                     word,
-                    json.dumps([x.strip(" '\"") for x in value.removeprefix("[").removesuffix("]").split(",")]),
+                    json.dumps([x.strip(" '\"") for x in patterns.removeprefix("[").removesuffix("]").split(",")]),
                 )
             else:
                 yield from (word, "null") if option == "model.adapted" else (word,)

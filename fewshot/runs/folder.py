@@ -86,6 +86,7 @@ class RunFolder:
         with atomic_write(self.config_file) as file:
             file.write(_HEADER)
             yaml.safe_dump(config, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
+        self.results.mkdir(exist_ok=True)
 
     def check_same_run(self, config: Config) -> None:
         """Refuse unless the folder is unused, or holds this run with no more steps than are asked for."""

@@ -125,12 +125,12 @@ def run_peer(pipe: Connection, peer: str, tuned: bool, saved: str, device: str) 
     if tuned:
         keep_freed_memory()
     learner, batches = torch.load(saved, map_location=device, weights_only=False)
-    trials = []
+    trials, second_order = [], getattr(learner, "second_order", False)
     # A first-order peer gets whichever memory layout is faster for it. Second order is slower channels-last.
-    for layout in (torch.contiguous_format, torch.channels_last)[: 1 if learner.second_order else 2]:
+    for layout in (torch.contiguous_format, torch.channels_last)[: 1 if second_order else 2]:
         network = stock_network(learner.network).to(memory_format=layout)
         step = PEERS[peer](network, learner)
-        seconds = 0.0 if learner.second_order else min(timeit.repeat(partial(step, batches[0]), number=1, repeat=2))
+        seconds = 0.0 if second_order else min(timeit.repeat(partial(step, batches[0]), number=1, repeat=2))
         trials.append((seconds, network, step))
     _, network, step = min(trials, key=lambda trial: trial[0])
     optimizer = learner.outer_loop.build(list(network.parameters()), learner.lr)

@@ -21,7 +21,7 @@ import fewshot
 import fewshot.cli
 from benchmarks.contenders import Contender, first_step, peak_of, run_ours, run_peer
 from datamodules.storage.images import ImageFormat
-from fewshot.cli.process import keep_freed_memory
+from fewshot import keep_freed_memory
 from fewshot.networks.pretrained import DEFAULT_BACKBONE
 from fewshot.serving.adapted import untrained_learner
 from fewshot.serving.images import ImageTask

@@ -10,8 +10,8 @@ class Workload(NamedTuple):
 
 
 # The peers' batch norm is transductive, so the MAML rows ask for that too.
-_MAML = "--model.optimizer adam --model.normalisation transductive --trainer.gradient_clip_val null"
-_RANDOM_HEAD = "--model.network.head_std null"
+_MAML = "--model.optimizer adam --trainer.gradient_clip_val null"
+_CONVOLUTIONAL = "--model.normalisation transductive --model.network.head_std null"
 WORKLOADS = {
     "sinusoid-maml": Workload(
         f"{_MAML} --data.tasks_per_step 25 --data.train_queries 10 --model.inner_steps 1",
@@ -19,13 +19,13 @@ WORKLOADS = {
         100,
     ),
     "omniglot-maml": Workload(
-        f"{_MAML} {_RANDOM_HEAD} --data.tasks_per_step 32 --data.train_shots 1 --data.train_queries 1 "
+        f"{_MAML} {_CONVOLUTIONAL} --data.tasks_per_step 32 --data.train_shots 1 --data.train_queries 1 "
         "--data.augment false --model.inner_steps 1",
         ("learn2learn", "vmap"),
         4,
     ),
     "mini-imagenet-maml": Workload(
-        f"{_MAML} {_RANDOM_HEAD} --data.tasks_per_step 4 --data.train_queries 15 --data.augment false "
+        f"{_MAML} {_CONVOLUTIONAL} --data.tasks_per_step 4 --data.train_queries 15 --data.augment false "
         "--model.inner_steps 5 --model.inner_lr 0.01",
         ("learn2learn", "vmap"),
         1,

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import fewshot
 from datamodules import EpisodicDataModule
-from fewshot.training.scores import Scores
+from fewshot import Scores
 
 
 def options(description: str | None, steps: int, seeds: int | None = None, omniglot: bool = False) -> Any:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import datamodules
 import fewshot
-from fewshot.training.scores import interval
+from fewshot import interval
 
 CONDITIONS = ("one query of each class", "one query at a time", "four of one class, one of another")
 

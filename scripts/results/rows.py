@@ -51,6 +51,7 @@ class Row(NamedTuple):
 _ANY_WAYS = ((5, 1), (5, 5), (20, 1), (20, 5))
 _FIXED_HEAD = ("maml", "fomaml", "metasgd", "mamlpp", "anil", "reptile", "lstm", "incontext", "joint")
 _FINE_TUNE = "--data.crop_size 48 --model.network.window 3 --model.lr 0.001 --trainer.max_steps 250"
+_FINE_TUNE += " --model.keep_statistics false"
 _SMALL_TEST = "--data.test_episodes 600 --data.queries 5"
 ROWS = {
     row.preset: row

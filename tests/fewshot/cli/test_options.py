@@ -171,7 +171,7 @@ def test_lightnings_other_options_are_refused_by_name(cli):
     ):
         with pytest.raises(InputError, match=f"--{option.split()[0]} would have no effect"):
             cli(f"test --run_dir run --{option}")
-    assert not Path("run/results").exists()
+    assert not any(Path("run/results").iterdir())
 
 
 @pytest.mark.parametrize(

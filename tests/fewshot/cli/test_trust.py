@@ -124,7 +124,7 @@ def test_a_test_that_is_stopped_or_overtaken_says_so(cli, monkeypatch):
         file_hash(Path("run/checkpoints/best.ckpt")),
     )
     monkeypatch.setenv("MEDDLE", "signal")
-    assert cli(f"{test} --data.test_episodes 300") == 143 and not Path("run/results").exists()
+    assert cli(f"{test} --data.test_episodes 300") == 143 and not any(Path("run/results").iterdir())
     monkeypatch.setenv("MEDDLE", "replace")
     assert cli(test) == 0 and result("run/results/test.json")["checkpoint"]["sha256"] == scored
     with pytest.raises(InputError, match="trained on since"):
