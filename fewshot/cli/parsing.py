@@ -52,7 +52,6 @@ class Command(LightningCLI):
             seed_everything_default=0,
             save_config_callback=None,
             auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
             parser_kwargs={"prog": f"fewshot {command}", "description": description, "exit_on_error": False},
             args=untyped.rest,
             run=False,
@@ -85,7 +84,7 @@ class Command(LightningCLI):
         config = self.config.clone()
         config.pop("model")
         config.pop("data")
-        options = dict(self.parser.instantiate(config).trainer.items(nested=False))
+        options = dict(vars(self.parser.instantiate_classes(config).trainer))
         options["callbacks"] = [*_listed(options["callbacks"]), *callbacks]
         options["plugins"] = [*_listed(options["plugins"]), *overrides.pop("plugins", [])]
         if options["logger"] is not False and "logger" in overrides:

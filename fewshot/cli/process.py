@@ -32,6 +32,7 @@ def quieten_lightning() -> None:
     ):
         warnings.filterwarnings("ignore", message)
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning|jsonargparse")
+    warnings.filterwarnings("ignore", "(?s).*instantiate_classes")  # Older releases have no other name for it.
 
 
 def configure_process() -> None:

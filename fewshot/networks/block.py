@@ -28,7 +28,7 @@ class ConvBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         statistics = current_statistics()
-        if statistics is not None and self.fused and self._as_built() and not torch.compiler.is_exporting():
+        if statistics is not None and self.fused and self._as_built() and not torch.compiler.is_compiling():
             return self._fused(x, statistics)
         x = self.norm(self.conv(x))
         return F.max_pool2d(x, 2) if self.pool else x

@@ -61,7 +61,7 @@ def export(adapted: Adapted, example: Tensor, classes: list[str], preprocessing:
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         predictor(example)  # The support's statistics are computed on first use, and must become constants.
         shapes = {"inputs": {0: torch.export.Dim("batch")}}
-        program = torch.export.export(predictor, (example,), dynamic_shapes=shapes)
+        program = torch.export.export(predictor, (example,), dynamic_shapes=shapes, strict=False)
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It holds this machine's paths.
         buffer = io.BytesIO()
