@@ -60,6 +60,8 @@ class MetaLearner(Recorded, LightningModule):
     needs_head: ClassVar[bool] = False
     #: Whether the method trains on ordinary mini-batches, rather than on episodes.
     supervised: ClassVar[bool] = False
+    #: Whether training under `running` estimates the stored statistics.
+    estimates_statistics: ClassVar[bool] = False
     #: Which way is better, for the metrics that a subclass adds.
     directions: ClassVar[Mapping[str, Direction]] = {}
     #: The fraction of training done, for losses that anneal.
@@ -121,6 +123,10 @@ class MetaLearner(Recorded, LightningModule):
         """One task's training loss: by default, the query loss after adapting."""
         predict = self.adapt(episode.support_x, episode.support_y)
         return self.query_outcome(predict(episode.query_x), episode.query_y)
+
+    def training_outcome(self, episode: Episode) -> Outcome:
+        """What a training step runs: `meta_loss`, and whatever the base of a family adds to it."""
+        return self.meta_loss(episode)
 
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """The loss of support and query sets alike."""
@@ -236,7 +242,7 @@ class MetaLearner(Recorded, LightningModule):
             self.train()
 
     def on_train_start(self) -> None:
-        self._fit = Fit(self, self.meta_loss, self.wishes, self.plan if self.trainer.ckpt_path else None)
+        self._fit = Fit(self, self.training_outcome, self.wishes, self.plan if self.trainer.ckpt_path else None)
         self.kept.hold()
         self.on_train_epoch_start()
 

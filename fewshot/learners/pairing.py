@@ -27,7 +27,8 @@ def check_pairing(learner: Any, data: EpisodicDataModule, stage: str) -> None:
     if stage == "fit" and learner.supervised != bool(data.supervised_batch):
         needs = "mini-batches: set" if learner.supervised else "episodes: unset"
         raise InputError(f"{name} trains on {needs} --data.supervised_batch.")
-    if learner.kept.wish or (learner.normalisation == "running" and not learner.shared_embedding()):
+    will_estimate = learner.shared_embedding() or (stage == "fit" and learner.estimates_statistics)
+    if learner.kept.wish or (learner.normalisation == "running" and not will_estimate):
         require_running_statistics(learner.network)
     for split in data.splits(stage):
         if split != "train":

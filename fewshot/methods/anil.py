@@ -39,11 +39,18 @@ class ANIL(MAML):
         self, network: nn.Module, *, outputs: int | None = None, features: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(network, **kwargs)
+        if self.any_ways:
+            self.head: nn.Module = nn.Identity()
+            return
         if not outputs:
             raise InputError("Set ANIL's `outputs` to the ways, or to the number of regression targets.")
         self.head = nn.Linear(feature_size(network, features), outputs)
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)
+
+    def idle_options(self) -> dict[str, str]:
+        idle = ("outputs", "features", "inner_lr") if self.any_ways else ()
+        return super().idle_options() | dict.fromkeys(idle, "the head takes any ways, at head_scale")
 
     @property
     def adapted_module(self) -> nn.Module:

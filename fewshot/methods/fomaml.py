@@ -45,4 +45,4 @@ class FOMAML(MAML):
             return super().meta_loss(episode)
         support = episode.support_x, episode.support_y
         x, y = last(islice(self.mini_batches(*support), self.steps + 1))
-        return self.query_outcome(self.conditioned(x, last(self.descend(*support)).weights).support_output, y)
+        return self.query_outcome(self.predictor(x, last(self.descend(*support)).weights).support_output, y)

@@ -27,4 +27,4 @@ class Joint(MAML):
 
     def meta_loss(self, episode: Episode) -> Outcome:
         x, y = concatenate([episode[:2], episode[2:]])
-        return self.query_outcome(self.conditioned(x).support_output, y)
+        return self.query_outcome(self.predictor(x, self.task_weights(x, y)).support_output, y)

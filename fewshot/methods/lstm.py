@@ -82,10 +82,11 @@ class LSTMMetaLearner(MAML):
 
     def traces(self, support_x: Nested, support_y: Tensor) -> dict[str, Tensor]:
         """Each gate's 10th, 50th and 90th percentile over the coordinates, at each step."""
-        if not self.steps:
+        first = 1 + self.any_ways  # A head of any width takes the first step alone.
+        if self.steps < first or not self.adapting_weights():
             return {}
         gates = torch.stack([state.gates for _, state in self.descend(support_x, support_y)])
-        gates = gates[1:].sigmoid().sort(dim=2).values
+        gates = gates[first:].sigmoid().sort(dim=2).values
         picks = [int(fraction * (gates.shape[2] - 1)) for fraction in (0.1, 0.5, 0.9)]
         return {
             "forget gate (10th, 50th, 90th percentile)": gates[:, 0, picks],

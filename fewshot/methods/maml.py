@@ -40,7 +40,7 @@ class MAML(InnerLoopLearner):
 
     def descend(self, support_x: Nested, support_y: Tensor) -> Iterator[Step]:
         """The inner loop: θ, and then θ′ after each step."""
-        weights, optimiser = self.initial_weights(), self.inner_optimiser()
+        weights, optimiser = self.task_weights(support_x, support_y), self.with_head(self.inner_optimiser())
         state = optimiser.init({name: weights[name] for name in self.adapting_weights()})
         yield Step(weights, state)
         for step, (x, y) in enumerate(islice(self.mini_batches(support_x, support_y), self.steps)):

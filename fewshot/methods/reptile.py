@@ -67,6 +67,8 @@ class Reptile(MAML):
         require_one_of(("sgd", "adam"), inner_optimizer=inner_optimizer)
         self.inner_optimizer, self.gradient_weights = inner_optimizer, gradient_weights
         self.log_alignment = log_alignment
+        if log_alignment and self.any_ways:
+            raise InputError("Under a head of zeros the body has no gradient, so log_alignment needs a fixed head.")
         if inner_optimizer == "adam":
             self.register_buffer("adam_correction", torch.zeros(()))
             for i, weight in enumerate(self.adaptable_weights().values()):
@@ -97,7 +99,7 @@ class Reptile(MAML):
         ]
         metrics = {"alignment": self._alignment(*support)} if self.log_alignment else {}
         if len(episode.query_y):
-            predictions = self.conditioned(episode.support_x, step.weights)(episode.query_x)
+            predictions = self.predictor(episode.support_x, step.weights)(episode.query_x)
             metrics |= self.query_outcome(predictions, episode.query_y).metrics
         state = {}
         if isinstance(step.state, AdamState):

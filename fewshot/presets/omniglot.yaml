@@ -11,6 +11,18 @@ part/omniglot-gradient:
   data: {train_queries: 3, tasks_per_step: 8, val_episodes: 100}
   model: {network: {strided: true, head_std: 0.0}, inner_lr: 0.4, inner_steps: 1, eval_inner_steps: 3}
 
+part/omniglot-any-ways:
+  data: {train_ways: 40, train_queries: 2, tasks_per_step: 4, augment: true, val_episodes: 300}
+  model:
+    any_ways: true
+    normalisation: running
+    inner_steps: 2
+    inner_lr: 0.02
+    optimizer: muon
+    lr: 0.008
+    warmup: 0.02
+    weight_decay: 0.05
+
 part/omniglot-muon:
   model: {optimizer: muon, lr: 0.005}
 
@@ -44,8 +56,8 @@ omniglot-incontext:
   model: {network: {strided: true}, optimizer: muon, lr: 0.002, warmup: 0.05, heads: 2}
   trainer: {max_steps: 6000, val_check_interval: 1000}
 omniglot-maml:
-  extends: [part/omniglot-gradient, part/omniglot-muon]
-  trainer: {max_steps: 2500}
+  extends: [part/omniglot-any-ways]
+  trainer: {max_steps: 3600, val_check_interval: 900}
 omniglot-fomaml:
   extends: [part/omniglot-gradient, part/omniglot-muon]
   model: {inner_lr: 0.05, inner_steps: 3, eval_inner_steps: 5}

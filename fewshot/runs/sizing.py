@@ -14,7 +14,7 @@ def fill_sizes(model: Recipe, dimensions: Dimensions) -> None:
     arguments = model.get("init_args", {})
     _fill(arguments, sizes)
     if network := arguments.get("network"):
-        if not getattr(resolve(model["class_path"], None), "needs_head", False):
+        if arguments.get("any_ways") or not getattr(resolve(model["class_path"], None), "needs_head", False):
             del sizes["outputs"]
         _fill(network.get("init_args", {}), sizes)
 

@@ -75,6 +75,9 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
         history = History(
             pretrained_norms=[], pretraining=run.pop("pretraining", None), seen=Seen(run.pop("trained_on", {}))
         )
+        if arguments.get("normalisation") == "running" and "inner_steps" in arguments:  # It could not estimate any.
+            keys = (key.removeprefix("network.").rpartition(".") for key in checkpoint["state_dict"])
+            history.pretrained_norms = [layer for layer, _, buffer in keys if buffer == "running_var"]
         record |= asdict(history) | {"format": 2, "frozen": None}
         run.pop("best", None)
         # A plan that was asked for could be dropped.
