@@ -35,6 +35,8 @@ METHODS = {
     "anil": lambda net: fewshot.ANIL(net(None), outputs=3, inner_lr=0.2, inner_steps=2, lr=0.01),
     "mamlpp": lambda net: fewshot.MAMLPlusPlus(net(3), inner_lr=0.2, inner_steps=2, lr=0.01),
     "lstm": lambda net: fewshot.LSTMMetaLearner(net(3), inner_lr=0.2, inner_steps=2, hidden=3, lr=0.01),
+    "maml-any": lambda net: fewshot.MAML(net(None), any_ways=True, inner_steps=2, normalisation="running", lr=0.01),
+    "reptile-any": lambda net: fewshot.Reptile(net(None), any_ways=True, inner_steps=3, inner_batch=4, inner_lr=0.1),
     "protonet": lambda net: fewshot.ProtoNet(net(None), lr=0.01),
     "matching": lambda net: fewshot.MatchingNetwork(net(None), lr=0.01),
     "matching-context": lambda net: fewshot.MatchingNetwork(net(None), full_context=True, lr=0.01),

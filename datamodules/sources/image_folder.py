@@ -76,6 +76,8 @@ class ImageFolder(EpisodicDataModule):
         images, rows = self._images
         augment = Augment(crop=0.7, flip=True, jitter=0.2) if self.augment and split == "train" else None
         classes = {name: rows[name] for name in self._classes[split]}
+        for name in (name for name in classes if not len(rows[name])):
+            raise InputError(f"Every image of the class {name!r} stands in another class too. Remove one of the two.")
         return ClassTasks(images.items, classes, images.digest, augment)
 
     @cached_property

@@ -131,6 +131,13 @@ class Table(EpisodicDataModule):
             trained = TableFormat.from_record(preprocessing)
             if bool(trained.target) != bool(self.target):
                 raise InputError("A run cannot change between classification and regression.")
+            if (self.features or trained.features) != trained.features or folded(self.target or self.group) in map(
+                folded, trained.features
+            ):
+                raise InputError(
+                    f"The run reads the columns {', '.join(trained.features)}. Its features cannot change, and "
+                    "none of them can be the answer."
+                )
             self.features = trained.features
             self.format = replace(trained, group=self.group, target=self.target)
 

@@ -48,7 +48,7 @@ class ArrayItems(Items):
         return rows.float().div_(255) if rows.dtype == torch.uint8 else rows
 
     def checksums(self, ids: Ids) -> list[int]:
-        rows = self.rows[torch.from_numpy(ids)].cpu().reshape(len(ids), -1).view(torch.uint8)
+        rows = self.rows[torch.from_numpy(ids)].cpu().reshape(len(ids), self.rows[0].numel()).view(torch.uint8)
         return list(map(zlib.crc32, rows.numpy()))
 
     def on(self, device: torch.device) -> "ArrayItems":

@@ -78,7 +78,7 @@ def within(network: nn.Module, statistics: Statistics, weights: Weights | None =
         if torch.is_grad_enabled():
             stack.enter_context(recomputing_within(lambda: partial(_again, network, statistics.fork(), weights)))
             stack.enter_context(_Redirect(MENDS | {F.batch_norm: batch_norm}))
-            if weights:  # The fused attention and cuDNN recurrent kernels have no second derivative.
+            if weights is not None:  # The fused attention and cuDNN recurrent kernels have no second derivative.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 if any(isinstance(module, nn.RNNBase) for module in network.modules()):
                     stack.enter_context(torch.backends.cudnn.flags(enabled=False))

@@ -70,7 +70,9 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
-    return torch.linalg.vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, dim=-1)
+    gaps = x1[..., :, None, :] - x2[..., None, :, :]
+    apart = (gaps != 0).any(-1)  # At zero, a norm has no derivative.
+    return torch.linalg.vector_norm(torch.where(apart[..., None], gaps, 1), p, dim=-1) * apart
 
 
 MENDS: dict[Callable[..., Any], Callable[..., Tensor]] = {

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Literal, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -26,77 +27,69 @@ class Moments(NamedTuple):
 
 
 class Statistics:
-    """A source of statistics for one forward pass. Layers ask in the order in which they run."""
+    """A source of statistics for one forward pass. The layers in `kept` use their stored ones whatever it is."""
 
     def __init__(self, kept: Collection[_BatchNorm] = ()) -> None:
-        # The layers in `kept` use their stored statistics whatever the source. They are known by their buffers.
-        self._kept = {id(layer.running_mean) for layer in kept}
+        self.kept = kept
+        #: What each layer measured, or has yet to replay, call by call.
+        self.moments: dict[_BatchNorm, tuple[Moments, ...]] = {}
 
-    def given(self, running_mean: Tensor | None, running_variance: Tensor | None) -> Moments | None:
-        """The statistics that the next layer must use, or `None` if it should measure its input's."""
-        if running_mean is not None and running_variance is not None and id(running_mean) in self._kept:
-            return Moments(running_mean, running_variance)
-        return self._next(running_mean, running_variance)
+    def given(self, layer: _BatchNorm) -> Moments | None:
+        """The statistics that the layer must use, or `None` if it should measure its input's."""
+        return _stored(layer) if layer in self.kept else None
 
-    def _next(self, running_mean: Tensor | None, running_variance: Tensor | None) -> Moments | None:
-        raise NotImplementedError
-
-    def record(self, moments: Moments) -> None:
+    def record(self, layer: _BatchNorm, moments: Moments) -> None:
         """Take note of what the layer measured."""
 
     def fork(self) -> Self:
         """A source that answers as this one will from here on, for a part of the pass that runs again."""
         forked = copy.copy(self)
-        vars(forked).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
+        forked.moments = dict(self.moments)
         return forked
 
 
 class Measured(Statistics):
     """Each layer uses the statistics of the batch in hand, and they are kept."""
 
-    def __init__(self, kept: Collection[_BatchNorm] = ()) -> None:
-        super().__init__(kept)
-        self.moments: list[Moments] = []
-        self._askers: list[int] = []
-
-    def _next(self, running_mean: Tensor | None, running_variance: Tensor | None) -> None:
-        self._askers.append(id(running_mean))
-
-    def record(self, moments: Moments) -> None:
-        self.moments.append(moments)
+    def record(self, layer: _BatchNorm, moments: Moments) -> None:
+        self.moments[layer] = (*self.moments.get(layer, ()), moments)
 
     def running_update(self, owner: nn.Module) -> dict[str, Tensor]:
         """New running statistics, by their buffer names in `owner`. Nothing is changed in place."""
-        measured, update = dict(zip(self._askers, self.moments, strict=True)), {}
+        update = {}
         for name, layer in stored_norms(owner).items():
-            if moments := measured.get(id(layer.running_mean)):
-                share: float | Tensor | None = layer.momentum
-                if share is None:  # A plain mean over all steps.
-                    share = 1 / (count := layer.get_buffer("num_batches_tracked") + 1)
-                    update[f"{name}.num_batches_tracked"] = count
-                for buffer, new in zip(("running_mean", "running_var"), moments, strict=True):
-                    old = getattr(layer, buffer)
-                    update[f"{name}.{buffer}"] = old + share * (new.detach() - old)
+            if layer in self.moments:
+                count = update[f"{name}.num_batches_tracked"] = layer.get_buffer("num_batches_tracked") + 1
+                share = 1 / count if layer.momentum is None else layer.momentum
+                for buffer, old, new in zip(("mean", "var"), _stored(layer), self.moments[layer][-1], strict=True):
+                    update[f"{name}.running_{buffer}"] = old + share * (new.detach() - old)
         return update
 
 
 class Replayed(Statistics):
-    """Each layer uses what it measured in an earlier pass."""
+    """Each layer uses what it measured in an earlier pass. One that was skipped then measures now."""
 
     def __init__(self, measured: Measured) -> None:
-        self._kept, self._left = measured._kept, measured.moments[::-1]
+        self.kept, self.moments = measured.kept, dict(measured.moments)
 
-    def _next(self, running_mean: Tensor | None, running_variance: Tensor | None) -> Moments:
-        return self._left.pop()
+    def given(self, layer: _BatchNorm) -> Moments | None:
+        if not (left := self.moments.get(layer)):
+            return super().given(layer)
+        self.moments[layer] = left[1:]
+        return left[0]
 
 
 class Running(Statistics):
     """Each layer uses its stored statistics."""
 
-    def _next(self, running_mean: Tensor | None, running_variance: Tensor | None) -> Moments:
-        if running_mean is None or running_variance is None:
-            raise InputError("This network keeps no running statistics. Set normalisation to `support`.")
-        return Moments(running_mean, running_variance)
+    def given(self, layer: _BatchNorm) -> Moments:
+        return _stored(layer)
+
+
+def _stored(layer: _BatchNorm) -> Moments:
+    if layer.running_mean is None or layer.running_var is None:
+        raise InputError("This network keeps no running statistics. Set normalisation to `support`.")
+    return Moments(layer.running_mean, layer.running_var)
 
 
 _statistics: ContextVar[Statistics | None] = ContextVar("statistics", default=None)
@@ -115,6 +108,16 @@ def stored_norms(network: nn.Module) -> dict[str, _BatchNorm]:
 def estimated_norms(network: nn.Module) -> list[str]:
     """The layers whose stored statistics are no longer at their first values."""
     return [name for name, layer in stored_norms(network).items() if (layer.get_buffer("running_var") != 1).any()]
+
+
+def pretrained_norms(network: nn.Module) -> list[str]:
+    """The estimated layers, less unfrozen ones that have seen only a pass or two, as when a head is sized."""
+    norms, frozen = stored_norms(network), frozen_norms(network)
+
+    def barely_used(layer: _BatchNorm) -> bool:
+        return 0.75 < (1 - (layer.momentum or 1)) ** int(layer.get_buffer("num_batches_tracked")) < 1
+
+    return [name for name in estimated_norms(network) if name in frozen or not barely_used(norms[name])]
 
 
 def frozen_norms(network: nn.Module) -> list[str]:
@@ -144,19 +147,26 @@ def require_several_values(x: Tensor) -> None:
         )
 
 
+class _Epsilon(float):
+    """A layer's `eps`, which tells `batch_norm` who is calling."""
+
+    layer: _BatchNorm
+
+
 @contextmanager
 def normalising(network: nn.Module, statistics: Statistics) -> Iterator[None]:
-    """Within this block, `batch_norm` uses `statistics`, and the network's layers count no batch."""
-    training = [layer for layer in norm_layers(network) if layer.training]
+    """Within this block, `batch_norm` gives the network's layers `statistics`, and they count no batch."""
+    before = [(vars(layer), layer.training, layer.eps, layer) for layer in norm_layers(network)]
     token = _statistics.set(statistics)
     try:
-        for layer in training:
-            layer.training = False
+        for attributes, _, eps, layer in before:
+            attributes.update(training=False, eps=_Epsilon(eps))
+            attributes["eps"].layer = layer
         yield
     finally:
         _statistics.reset(token)
-        for layer in training:
-            layer.training = True
+        for attributes, training, eps, _ in before:
+            attributes.update(training=training, eps=eps)
 
 
 def batch_norm(
@@ -171,19 +181,22 @@ def batch_norm(
 ) -> Tensor:
     """Stands in for `F.batch_norm`. Catching the function, rather than swapping layers, also covers subclasses."""
     statistics = current_statistics()
-    assert statistics is not None
-    if (moments := statistics.given(running_mean, running_var)) is None:
+    if statistics is None or not isinstance(eps, _Epsilon):  # Another use, such as standardising a filter.
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if (moments := statistics.given(eps.layer)) is None:
         require_several_values(input)
         exact, dims = input.to(torch.promote_types(input.dtype, torch.float32)), [0, *range(2, input.ndim)]
         mean = exact.mean(dims, keepdim=True)
-        statistics.record(moments := Moments(mean.flatten(), (exact - mean).square().mean(dims)))
+        statistics.record(eps.layer, moments := Moments(mean.flatten(), (exact - mean).square().mean(dims)))
     return normalise(input, moments, weight, bias, eps)
 
 
 def normalise(x: Tensor, moments: Moments, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """weight·(x − mean)/√(variance + eps) + bias, over dimension 1, in one pass over `x`."""
-    scale = (moments.variance + eps).rsqrt()
+    scale = (moments.variance + float(eps)).rsqrt()
     scale = scale if weight is None else scale * weight
     shift = -moments.mean * scale if bias is None else bias - moments.mean * scale
     shape = (-1, *[1] * (x.ndim - 2))
+    if torch.compiler.is_compiling():  # Older exporters cannot take addcmul at any batch size.
+        return x * scale.view(shape) + shift.view(shape)
     return torch.addcmul(shift.to(x.dtype).view(shape), x, scale.to(x.dtype).view(shape))

@@ -44,6 +44,9 @@ class Objective(Recorded):
         """Targets in the shape of predictions, for heads that regress on them or read them."""
         return targets.to(dtype)
 
+    def check(self, targets: Tensor) -> None:
+        """Refuse targets whose values make no sense. It is called on a first episode."""
+
     def _require(self, holds: bool, needs: str, predictions: Tensor, targets: Tensor) -> None:
         if not holds:
             raise InputError(
@@ -103,6 +106,10 @@ class MultiLabel(Objective):
     def as_outputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:
         return 2 * targets.to(dtype) - 1
 
+    def check(self, targets: Tensor) -> None:
+        if ((targets < 0) | (targets > 1)).any():
+            raise InputError(f"Multi-label targets are 0 or 1, but these run from {targets.min()} to {targets.max()}.")
+
 
 class Dense(Objective):
     """Cross-entropy at each position: (N, classes, …) logits and (N, …) integer labels, of which −100 are ignored.
@@ -116,13 +123,20 @@ class Dense(Objective):
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         fits = predictions.ndim > 2 and targets.shape == predictions[:, 0].shape and not targets.is_floating_point()
         self._require(fits, "(N, classes, …) logits and (N, …) integer labels", predictions, targets)
-        return F.cross_entropy(predictions.movedim(1, -1).flatten(0, -2), targets.flatten().long())
+        total = F.cross_entropy(predictions.movedim(1, -1).flatten(0, -2), targets.flatten().long(), reduction="sum")
+        return total / (targets != IGNORED).sum().clamp(min=1)
 
     def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
         classes, labels = torch.arange(predictions.shape[1], device=targets.device), targets.reshape(-1, 1)
         chosen, true = (predictions.argmax(1).reshape(-1, 1) == classes) & (labels != IGNORED), labels == classes
         both, either = ((x.sum(0)).to(predictions.dtype) for x in (chosen & true, chosen | true))
-        return {"accuracy": both.sum() / true.sum(), "miou": (both / either.clamp(min=1)).sum() / (either > 0).sum()}
+        return {
+            "accuracy": both.sum() / true.sum().clamp(min=1),
+            "miou": (both / either.clamp(min=1)).sum() / (either > 0).sum().clamp(min=1),
+        }
+
+    def as_outputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        raise InputError("A head on flat features cannot label each position. Use MAML or one of its relatives.")
 
 
 OBJECTIVES = {kind.name: kind() for kind in (Classification, Regression, MultiLabel, Dense)}

@@ -34,7 +34,10 @@ def run(arguments: Sequence[str]) -> int:
         print("fewshot", importlib.import_module("importlib.metadata").version("fewshot"))
         return 0
     if command not in COMMANDS:
-        guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(command.lower(), COMMANDS, 1))
+        guess = "".join(
+            f" Did you mean {name}?"
+            for name in difflib.get_close_matches(command.lower().replace("train", "fit"), COMMANDS, 1)
+        )
         raise InputError(f"There is no command {command!r}.{guess} Choose from: {', '.join(COMMANDS)}.")
     try:
         return _module(command).main(command, options)

@@ -9,6 +9,7 @@ from typing import Any
 from datamodules.errors import InputError
 
 TRUST_HELP = "Modules whose classes a stored run may build, beyond this package's."
+_OTHERS_NAMES = {"epochs": "max_steps", "steps": "max_steps", "device": "accelerator", "batch_size": "tasks_per_step"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,6 +36,7 @@ def mistyped(typed: Iterable[str], known: Collection[str]) -> str | None:
     """A message for the first option that is not known, with the nearest that is."""
     for name in (name for name in typed if name not in known):
         word = name.rpartition(".")[2].replace("-", "_")
+        word = _OTHERS_NAMES.get(word, word)
         # The right word under the wrong prefix, or none, is as common as a slip within it.
         guesses = [other for other in known if other.rpartition(".")[2] == word]
         guesses = guesses or difflib.get_close_matches(name, known, 1, 0.8)

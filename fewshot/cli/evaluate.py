@@ -49,6 +49,8 @@ def main(command: str, options: Sequence[str]) -> int:
     settings, output = cli.settings, cli.settings["output"] and Path(cli.settings["output"])
     if output and output.suffix.lower() != ".json":
         raise InputError(f"--output must be a .json file, but is {output}.")
+    if (settings["checkpoint"], settings["run_dir"]) != (run.choice, known.run_dir):
+        raise InputError("Give --run_dir and --checkpoint on the command line, rather than in a --config file.")
     if settings["seed_everything"] != 0:
         refuse("seed_everything", "an evaluation's episodes follow --data.eval_seed")
     check_trainer_options(settings["trainer"], False, {})

@@ -13,9 +13,11 @@ from lightning.pytorch.utilities import rank_zero_only
 from datamodules import InputError
 from fewshot import presets
 from fewshot.cli import usage
-from fewshot.cli.arguments import TRUST_HELP, Parser
+from fewshot.cli.arguments import TRUST_HELP, Parser, mistyped, option_names
 from fewshot.cli.parsing import Command
 from fewshot.cli.progress import Announcer
+from fewshot.cli.untyped import config_of
+from fewshot.recipes.building import flatten
 from fewshot.reports.dashboard import Dashboard
 from fewshot.runs.fitting import Run
 from fewshot.runs.folder import Config, RunFolder
@@ -65,7 +67,16 @@ def main(command: str, options: Sequence[str]) -> int:
         return UNFINISHED if run.trainer.local_rank == 0 else 0
     if run.trainer and run.trainer.is_global_zero:
         print(f"Finished at step {run.trainer.global_step}. Next:")
-        print(f"  fewshot test --run_dir {shlex.quote(str(folder.path))}")
+        paths = (str(flatten(settings).get(key)) for key in ("model", "model.network", "data"))
+        own = {
+            path.rpartition(".")[0]
+            for path in paths
+            if "." in path and not path.startswith(("fewshot.", "datamodules.", "torch"))
+        }
+        print(
+            f"  fewshot test --run_dir {shlex.quote(str(folder.path))}",
+            *(f"--trust {module}" for module in sorted(own)),
+        )
         print(f"  tensorboard --logdir {shlex.quote(str(folder.path))}")
     return 0
 
@@ -78,10 +89,19 @@ def _base(command: str, options: Sequence[str]) -> Config:
     early.add_argument("--config", "-c", action="append")
     early.add_argument("--trust", action="append", default=[])
     known = early.parse_known_args(options)[0]
-    if known.preset:
-        return presets.settings(known.preset)
-    complete = {"--model", "--data"} <= {option.partition("=")[0] for option in options}
-    if known.run_dir and not (known.config or complete) and (folder := RunFolder(known.run_dir)).config_file.exists():
+    # A run's config.yaml is whole, and only notes its preset, which may have changed since.
+    configs = [config for config in map(config_of, known.config or ()) if "model" not in flatten(config)]
+    if len(named := {known.preset, *(config.get("preset") for config in configs)} - {None}) > 1:
+        raise InputError(f"Name one preset, and not {' and '.join(sorted(named))}.")
+    if named:
+        return presets.settings(named.pop())
+    if options[0] in presets.names():
+        raise InputError(f"A preset goes after its option. Did you mean --preset {options[0]}?")
+    given = {option.partition("=")[0] for option in options}
+    if known.run_dir and not (known.config or {"--model", "--data"} <= given or {"-h", "--help"} & given):
+        if not (folder := RunFolder(known.run_dir)).config_file.exists():
+            guess = mistyped([name for name in option_names(options) if "." not in name], [*usage.FIT, "trust"])
+            raise InputError(guess or f"There is no run to resume in {folder.path}. To start one, name a --preset.")
         return folder.trusted_config(known.trust)
     return {}
 

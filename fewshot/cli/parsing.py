@@ -23,7 +23,7 @@ from fewshot.learners.base import MetaLearner
 from fewshot.recipes.building import flatten, resolve, with_defaults
 from fewshot.recipes.recording import class_path
 from fewshot.runs.folder import Config
-from fewshot.runs.options import TRAINER_DEFAULTS
+from fewshot.runs.options import IN_TRAINING, TRAINER_DEFAULTS
 
 _CLASSES = ("model", "data", "model.network")
 
@@ -52,12 +52,17 @@ class Command(LightningCLI):
             seed_everything_default=0,
             save_config_callback=None,
             auto_configure_optimizers=False,
-            parser_kwargs={"prog": f"fewshot {command}", "description": description, "exit_on_error": False},
+            parser_kwargs={
+                "prog": f"fewshot {command}",
+                "description": description,
+                "exit_on_error": False,
+                "allow_abbrev": False,
+            },
             args=untyped.rest,
             run=False,
         )
         self.settings: Config = _canonical(yaml.safe_load(self.parser.dump(self.config, skip_none=False)))
-        untyped.settle(self.settings)
+        untyped.settle(self.settings, self.typed)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
@@ -74,7 +79,10 @@ class Command(LightningCLI):
             path = self._given.get(prefix) or flatten(self._base).get(prefix)
             with suppress(InputError):
                 known += flatten(with_defaults({"class_path": class_path(resolve(path, None))}), prefix)
-        return [*known, *_CLASSES]
+        offered = (
+            name for name in known if name in self._given or not name.startswith("trainer.") or name[8:] in IN_TRAINING
+        )
+        return [*offered, *_CLASSES]
 
     def instantiate_classes(self) -> None:
         """Deferred: the network's sizes come from the data, and a refused command must create nothing."""

@@ -29,6 +29,7 @@ def quieten_lightning() -> None:
         "You're resuming from a checkpoint",
         "The number of training batches",
         "The `srun` command",
+        "There is a performance drop",
     ):
         warnings.filterwarnings("ignore", message)
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning|jsonargparse")

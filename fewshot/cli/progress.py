@@ -25,6 +25,8 @@ class Announcer(Callback):
             self._first, together = False, min(learner.plan.tasks_per_chunk, len(batch))
             tasks = f"{together} tasks at a time" if together > 1 else "a loop over tasks"
             self._say(trainer, f"Plan: {tasks}, {learner.plan.mode}.")
+            if kept := len(learner.kept.layers):
+                self._say(trainer, f"{kept} batch-norm layer(s) keep their statistics; see --model.keep_statistics.")
 
     def _say(self, trainer: Trainer, text: str) -> None:
         if trainer.is_global_zero:

@@ -6,7 +6,7 @@ They are set aside before it parses, and put into the settings afterwards.
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -104,7 +104,13 @@ class Untyped:
             self._factory["init_args"] |= recipe.get("init_args", {}) | recipe.get("dict_kwargs", {})
         return bool(self._factory)
 
-    def settle(self, settings: Config) -> None:
+    def settle(self, settings: Config, typed: Collection[str]) -> None:
+        pairs = [(alias, f"model.{_OUTER[alias]}") for alias in ("optimizer", "lr_scheduler")]
+        pairs += [
+            (f"{owner}.{x}", f"model.{x}") for owner in ("optimizer", "model.optimizer") for x in ("lr", "weight_decay")
+        ]
+        for first, second in (pair for pair in pairs if set(pair) <= set(typed)):
+            raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
         if self._factory and settings.get("model"):
             settings["model"]["init_args"]["network"] = self._factory
         self._settle_outer_loop(settings)

@@ -21,6 +21,7 @@ _ADAPTING = {
     "model.normalisation": "batch norm's statistics: support, running or transductive",
 }
 _RUNNING = {
+    "trainer.accelerator": "cpu or gpu",
     "trainer.devices": "how many processes",
     "trainer.precision": "bf16-mixed, 32-true or 64-true",
     "model.tasks_per_chunk": "tasks that run together; lower it to save memory",

@@ -1,6 +1,7 @@
 """Running the tasks of a step as a `Plan` says: together under `vmap`, in chunks, or one by one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from datamodules import Batch, Episode
 from datamodules.sampling import nested
-from fewshot.adaptation.forward import slots
+from fewshot.adaptation.forward import slots, swapped
 from fewshot.adaptation.gradients import seeded
 from fewshot.adaptation.task import Outcome, running
 from fewshot.execution.compilation import capture
@@ -98,9 +99,12 @@ class MetaGradient:
             return run(episodes, batch)
 
     def _run(self, episodes: Episode, batch: Batch) -> Sums:
-        loss, *named = run_chunk(self.task, episodes, batch)
-        with torch.autocast(loss.device.type, enabled=False):
-            gradients = torch.autograd.grad(loss.sum(), self.weights, materialize_grads=True)
+        # A weight's gradient hook is for the meta-gradient, which reaches it later, so the tasks get an alias.
+        aliases = {id(w): nn.Parameter(w.detach()) for w in self.weights if w._backward_hooks}
+        with swapped(self.learner, aliases) if aliases else nullcontext():
+            loss, *named = run_chunk(self.task, episodes, batch)
+            with torch.autocast(loss.device.type, enabled=False):
+                gradients = torch.autograd.grad(loss.sum(), self.weights, materialize_grads=True)
         metrics, state = ({k: v.detach().sum(0) if loss.ndim else v.detach() for k, v in d.items()} for d in named)
         return [g.to_dense() if g.is_sparse else g for g in gradients], metrics, state
 

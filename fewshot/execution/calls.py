@@ -75,14 +75,13 @@ class Spy(TorchFunctionMode):
 
         def noted_forward(*args: Any) -> Any:
             inputs = tuple(x for x in args if not isinstance(x, FunctionCtx))
-            self._calls.setdefault(
-                function, Call(self._named(function), function.apply, (inputs, {}), not self._layers)
-            )
+            key = function, self._named(function), *(getattr(x, "requires_grad", None) for x in inputs)
+            self._calls.setdefault(key, Call(key[1], function.apply, (inputs, {}), not self._layers))
             return forward(*args)
 
         def noted_backward(*args: Any) -> Any:
-            if function in self._calls:
-                self._calls[function].twice |= torch.is_grad_enabled()
+            for key, call in self._calls.items():
+                call.twice |= key[0] is function and torch.is_grad_enabled()
             return backward(*args)
 
         stack.enter_context(mock.patch.object(function, "forward", staticmethod(wraps(forward)(noted_forward))))
@@ -128,13 +127,13 @@ def _custom_functions(base: type) -> Iterator[tuple[Any, Any, Any]]:
         yield from _custom_functions(function)
 
 
-def plain(arguments: Any) -> Any:
-    """The arguments as float64 leaves, outside any `torch.func` transform that they were seen in."""
+def plain(arguments: Any, dtype: torch.dtype) -> Any:
+    """The arguments as leaves of this precision, outside any `torch.func` transform that they were seen in."""
 
     def leaf(x: Tensor) -> Tensor:
         needs_gradient = x.requires_grad
         while torch._C._functorch.is_functorch_wrapped_tensor(x):
             x = torch._C._functorch.get_unwrapped(x)
-        return x.detach().double().requires_grad_(needs_gradient) if x.is_floating_point() else x
+        return x.detach().to(dtype).requires_grad_(needs_gradient) if x.is_floating_point() else x
 
     return tree_map_only(Tensor, leaf, arguments)

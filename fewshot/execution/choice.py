@@ -18,8 +18,8 @@ from datamodules.sampling import nested
 from fewshot.adaptation.task import Outcome, running
 from fewshot.execution.batching import MetaGradient, as_tensors, chunks, map_tasks
 from fewshot.execution.plan import SHORTEST_TRACED_RUN, Mode, Plan, propose_chunk, propose_mode
-from fewshot.execution.probing import distance, probing
-from fewshot.recipes.blame import is_stock
+from fewshot.execution.probing import distance, holds_batched_tensor, probing
+from fewshot.recipes.blame import has_hooks, is_stock
 
 _TOLERANCE = 3e-5
 MetaLoss = Callable[[Episode], Outcome]
@@ -96,6 +96,8 @@ def _fault(measure: Callable[..., float], *arguments: Any) -> str | None:
 def _checked_chunk(
     learner: nn.Module, run: Callable[[Batch, Plan], Any], batch: Batch, chunk: int, wishes: Wishes
 ) -> int:
+    if not wishes.tasks_per_chunk and any(map(has_hooks, learner.modules())):
+        return 1  # A hook may keep what it sees, anywhere.
     if chunk == 1 or not (fault := _fault(_batching_error, learner, run, batch)):
         return chunk
     if wishes.tasks_per_chunk:
@@ -119,7 +121,10 @@ def _batching_error(learner: nn.Module, run: Callable[[Batch, Plan], Any], batch
         answers = []
         for plan in (Plan(2), Plan(1)):
             with probing(learner, 1, dtype), torch.autocast(device, enabled=False):
-                answers.append((run(_first_and_last(batch, dtype), plan), list(learner.buffers())))
+                answer = run(_first_and_last(batch, dtype), plan)
+                if holds_batched_tensor(learner):
+                    raise RuntimeError("a layer or a metric keeps a tensor from one call to the next")
+                answers.append((answer, list(learner.buffers())))
         return _largest(*answers)
 
     if torch.is_autocast_enabled(device):  # Too coarse to compare in, but it must run.

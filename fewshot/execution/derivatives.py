@@ -6,7 +6,9 @@ as with `detach` or a straight-through estimator. That is no fault, and only the
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import combinations
 from typing import Literal
 
 import torch
@@ -25,7 +27,7 @@ Verdict = Literal["right", "wrong", "missing", "unknown"]
 Function = Callable[[list[Tensor]], list[Tensor]]
 
 # A small step seldom crosses a ReLU's kink, and a large one outweighs any part that rounds to float32.
-_STEPS = 1e-7, 1e-9, 1e-5, 1e-4, 1e-3
+_STEPS = 1e-7, 1e-9, 1e-5, 1e-3, 3e-3
 _TOLERANCE = 1e-4
 _MISSING = re.compile("derivative for .* is not implemented|differentiate twice|double backward", re.IGNORECASE)
 _ADVICE = "Replace it, or use a method that takes no gradient through a gradient, such as FOMAML, Reptile or ANIL."
@@ -63,19 +65,24 @@ def _is_layer(call: Call) -> bool:
 
 
 def _verdict(call: Call, device: torch.device) -> Verdict:
-    try:
-        with seeded(0, device):
-            return _judge(*_as_function(call, device))
-    except Exception as error:  # Not everything can run apart from its task, or in float64.
-        return "missing" if _MISSING.search(str(error)) else "unknown"
+    # Over a large step, the kinks of a whole network could add up to what looks like a fault.
+    single = not (isinstance(call.function, nn.Module) and any(call.function.children()))
+    for dtype in (torch.float64, torch.float32)[: 1 + single]:
+        try:
+            with seeded(0, device):
+                return _judge(*_as_function(call, device, dtype), _STEPS if single else _STEPS[:3])
+        except Exception as error:  # Not everything can run apart from its task, or in float64.
+            if _MISSING.search(str(error)):
+                return "missing"
+    return "unknown"
 
 
-def _as_function(call: Call, device: torch.device) -> tuple[Function, list[Tensor]]:
+def _as_function(call: Call, device: torch.device, dtype: torch.dtype) -> tuple[Function, list[Tensor]]:
     """The call as a function of its differentiable inputs and weights, and a point near where it was made."""
     layer = call.function if isinstance(call.function, nn.Module) else nn.Identity()
-    leaves, structure = tree_flatten(plain(call.arguments))
+    leaves, structure = tree_flatten(plain(call.arguments, dtype))
     weights, buffers = dict(layer.named_parameters()), list(layer.buffers())
-    values = [*leaves, *plain([*weights.values(), *buffers])]
+    values = [*leaves, *plain([*weights.values(), *buffers], dtype)]
     varied = [i for i, x in enumerate(values) if isinstance(x, Tensor) and x.requires_grad]
 
     def function(point: list[Tensor]) -> list[Tensor]:
@@ -85,14 +92,15 @@ def _as_function(call: Call, device: torch.device) -> tuple[Function, list[Tenso
         args, kwargs = tree_unflatten(given[: len(leaves)], structure)
         named = dict(zip(weights, given[len(leaves) :], strict=False))
         copies = dict(zip(map(id, buffers), given[len(leaves) + len(weights) :], strict=True))
-        with seeded(0, device), swapped(layer, copies), within(layer, Measured(), named):
+        bare = call.outermost and not _is_layer(call)  # Nothing is mended outside a network.
+        with seeded(0, device), swapped(layer, copies), nullcontext() if bare else within(layer, Measured(), named):
             output = call.function(*args, **kwargs)
         return [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
 
     return function, [jittered(values[i].detach()) for i in varied]
 
 
-def _judge(function: Function, point: list[Tensor]) -> Verdict:
+def _judge(function: Function, point: list[Tensor], steps: Sequence[float]) -> Verdict:
     mixes: list[tuple[Tensor, Tensor]] = []
 
     def value_and_gradient(at: list[Tensor], twice: bool = False) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -111,19 +119,18 @@ def _judge(function: Function, point: list[Tensor]) -> Verdict:
     slope, scale = terms.sum(), terms.detach().norm()
     found = torch.autograd.grad(slope, point, materialize_grads=True) if slope.requires_grad else [0 * x for x in point]
 
-    first_is_right = steady = False
-    differences: list[list[Tensor]] = []
-    for step in _STEPS:
+    trials = []
+    for step in steps:
         (up, above), (down, below) = (
             value_and_gradient([x.detach() + sign * step * v for x, v in zip(point, direction, strict=True)])
             for sign in (1, -1)
         )
         expected = [(a - b) / (2 * step) for a, b in zip(above, below, strict=True)]
-        if (error := distance(found, expected)) < _TOLERANCE:
+        if (error := distance(found, expected)) < _TOLERANCE and any(x.any() for x in expected):
             return "right" if scale.isfinite() else "unknown"
-        first_is_right |= bool(abs((up - down) / (2 * step) - slope) < 0.01 * _TOLERANCE * scale)
-        # Only differences that agree with each other are evidence against autograd.
-        if steady := any(distance(other, expected) < error / 10 for other in differences):
-            break
-        differences.append(expected)
-    return "wrong" if first_is_right and steady else "unknown"
+        trials.append((((up - down) / (2 * step) - slope).div(scale).item(), error, expected))
+    # Rounding differs from step to step. An error that two steps agree on is autograd's.
+    pairs = list(combinations([trial for trial in trials if abs(trial[0]) < 0.01], 2))
+    chosen = any(abs(a - b) < abs(a) / 10 for (a, *_), (b, *_) in pairs) and min(abs(t[0]) for t in trials) > 1e-7
+    wrong = any(distance(a, b) < error / 10 for (_, error, a), (_, _, b) in pairs)
+    return "wrong" if wrong and not chosen else "unknown"

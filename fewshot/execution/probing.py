@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from datamodules import Episode
 from datamodules.sampling import nested
@@ -43,8 +44,42 @@ def probing(learner: nn.Module, jitter: int | None = None, dtype: torch.dtype | 
         for x in learner.parameters():
             if (moves := jitter is not None and x.requires_grad) or dtype:
                 copies[id(x)] = nn.Parameter(jittered(cast(x)) if moves else cast(x), x.requires_grad)
-        with swapped(learner, copies):
+        with swapped(learner, copies), _attributes_restored(learner):
             yield
+
+
+@contextmanager
+def _attributes_restored(learner: nn.Module) -> Iterator[None]:
+    """A layer may count its calls or keep a tensor, as a torchmetrics object does."""
+    before = [(vars(layer), dict(vars(layer))) for layer in learner.modules()]
+    try:
+        for attributes, values in before:
+            attributes |= {
+                name: x.clone()
+                for name, x in values.items()
+                if isinstance(x, Tensor) and x.is_leaf and not x.requires_grad
+            }
+            attributes |= {name: list(x) for name, x in values.items() if type(x) is list}
+        yield
+    finally:
+        for attributes, values in before:
+            attributes.clear()
+            attributes.update(values)
+
+
+@contextmanager
+def buffers_restored(learner: nn.Module) -> Iterator[None]:
+    """For real evaluations, of which a layer that writes to its buffers must learn nothing."""
+    with swapped(learner, {id(x): x.clone() for x in learner.buffers()}):
+        yield
+
+
+def holds_batched_tensor(learner: nn.Module) -> bool:
+    """Whether a layer has kept a tensor from within `vmap`, which is of no use outside it."""
+    values = (value for layer in learner.modules() for value in vars(layer).values())
+    return any(
+        isinstance(x, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x) for x in tree_leaves(list(values))
+    )
 
 
 def abridged(episode: Episode, ways: int | None) -> Episode:

@@ -1,15 +1,14 @@
 """Measuring whether a query's prediction depends on the other queries."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
 
 from datamodules import Episode
 from datamodules.sampling import nested
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.gradients import seeded
-from fewshot.adaptation.task import Predictor
+from fewshot.adaptation.task import Predictor, running
 from fewshot.execution.probing import abridged, on_either, probing
 
 _TOLERANCE = 1e-4
@@ -32,16 +31,31 @@ def mixes_rows(function: Predictor, x: Nested) -> bool:
     return False
 
 
-def mixes_queries(
-    learner: nn.Module, adapt: Callable[[Nested, torch.Tensor], Predictor], episode: Episode, ways: int | None
-) -> bool:
-    """Whether the predictor that `adapt` gives on this episode lets queries inform each other."""
+def mixes_queries(learner: Any, episodes: Episode, ways: int | None, objective: str | None) -> bool:
+    """Whether the learner, as it evaluates, lets queries inform each other in any of these stacked episodes.
 
-    def measure(episode: Episode) -> bool:
+    A network mixes whatever it is given, so a few examples show it. A user's own method may do so only on some
+    episodes, as by labelling the queries that it is sure of, and is tried on whole ones.
+    """
+
+    def mixes(episode: Episode) -> bool:
         queries = episode.query_x
         if nested.length(queries) < 2:
             queries = nested.take(nested.concatenate([queries, episode.support_x, episode.support_x]), slice(4))
-        return mixes_rows(adapt(episode.support_x, episode.support_y), queries)
+        return mixes_rows(learner.adapt(episode.support_x, episode.support_y), queries)
 
-    with probing(learner, 1), torch.no_grad(), torch.autocast(episode.support_y.device.type, enabled=False):
-        return on_either(measure, abridged(episode, ways), lambda: episode)
+    device, first = episodes.support_y.device, episodes.select(0)
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        running(device, ways, objective=objective),
+    ):
+        with probing(learner, 1):  # It puts back each layer's mode too.
+            learner.eval()
+            if on_either(mixes, abridged(first, ways), lambda: first):
+                return True
+        with probing(learner):
+            learner.eval()
+            whole = () if type(learner).__module__.startswith("fewshot.") else range(len(episodes.support_y))
+            return any(mixes(episodes.select(i)) for i in whole)

@@ -13,19 +13,21 @@ from datamodules.base import STEPS_PER_EPOCH
 from datamodules.errors import require_at_least, require_one_of
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.forward import Conditioned
-from fewshot.adaptation.normalisation import NORMALISATIONS, Normalisation, estimated_norms, norm_layers
+from fewshot.adaptation.normalisation import NORMALISATIONS, Normalisation, norm_layers, pretrained_norms
 from fewshot.adaptation.objectives import Direction, Objective, ObjectiveName, objective_named, undeclared
 from fewshot.adaptation.task import Outcome, Predictor, Weights, current_settings
 from fewshot.execution.choice import Wishes
 from fewshot.execution.diagnosis import DivergedError
 from fewshot.execution.plan import Plan
+from fewshot.execution.transduction import mixes_queries
 from fewshot.learners.footprint import Footprint
+from fewshot.learners.hooks import essential, keep_essential_hooks
 from fewshot.learners.pairing import check_pairing
 from fewshot.learners.statistics import KeptStatistics
 from fewshot.recipes.building import flatten
-from fewshot.recipes.recording import Recorded
+from fewshot.recipes.recording import Recorded, describe
 from fewshot.training import checkpoints
-from fewshot.training.evaluation import Evaluator, measure_transduction
+from fewshot.training.evaluation import Evaluator
 from fewshot.training.fitting import Fit
 from fewshot.training.leaks import Seen
 from fewshot.training.optimisation import Choice, OuterLoop
@@ -92,7 +94,7 @@ class MetaLearner(Recorded, LightningModule):
         require_at_least(1, tasks_per_chunk=tasks_per_chunk)
         self.network, self.normalisation = network, normalisation
         self.objective, self.monitor = objective_named(objective) if objective else None, monitor
-        self.lr = self.first_lr = lr
+        self.lr = lr
         self.outer_loop = OuterLoop(optimizer, weight_decay, schedule, warmup, halve_every)
         self.compile_step, self.tasks_per_chunk = compile, tasks_per_chunk
         self.register_buffer("progress", torch.zeros(()), persistent=False)
@@ -108,6 +110,9 @@ class MetaLearner(Recorded, LightningModule):
         self._fit: Fit | None = None
         self._evaluator: Evaluator | None = None
         self._validation_plan: Plan | None = None
+
+    def __init_subclass__(cls) -> None:
+        keep_essential_hooks(cls, MetaLearner)
 
     # What a method writes.
 
@@ -198,11 +203,16 @@ class MetaLearner(Recorded, LightningModule):
         """Decide anew which layers keep their statistics, as after loading other weights into the network."""
         pretrained = self.history.pretrained_norms
         self.kept.settle(
-            self.network, self.normalisation, estimated_norms(self.network) if pretrained is None else pretrained
+            self.network, self.normalisation, pretrained_norms(self.network) if pretrained is None else pretrained
         )
+
+    def _note_mixing(self, measured: bool) -> None:
+        """What `normalisation` accounts for is not remembered, since that option may change."""
+        self.history.transductive |= measured and not self.transductive
 
     # Before the first step.
 
+    @essential
     def setup(self, stage: str) -> None:
         if self.trainer.precision in ("16-mixed", "16-true", "bf16-true"):
             raise InputError("Inner updates need float32. For reduced precision, use bf16-mixed.")
@@ -211,12 +221,14 @@ class MetaLearner(Recorded, LightningModule):
         if data:
             self.check(data, stage)
         if not self.hparams:
-            self.save_hyperparameters(flatten(checkpoints.record_of(self)["model"], "model"))
+            self.save_hyperparameters(flatten(describe(self), "model") | {"model.lr": self.lr})
 
     def prepare(self, data: EpisodicDataModule | None, stage: str) -> None:
         """Take note of what is about to be trained, and on what."""
         if stage == "fit" and self.history.pretrained_norms is None:
-            self.history.pretrained_norms = estimated_norms(self.network)
+            self.history.pretrained_norms = pretrained_norms(self.network)
+        if stage == "fit":
+            checkpoints.forget_altered_network(self)
         if stage == "fit" and data:
             self.preprocessing, self.history.objective = data.preprocessing(), data.objective
             self.history.seen.add(Seen.of(data))
@@ -237,16 +249,22 @@ class MetaLearner(Recorded, LightningModule):
         optimizer = self.outer_loop.build(weights, self.lr, decayed=[w for w in layers if w.ndim > 1])
         return self.outer_loop.configure(optimizer, lambda: _validation_interval(self.trainer))
 
+    @essential
     def on_fit_start(self) -> None:
         if not self.training:
             self.train()
 
+    @essential
     def on_train_start(self) -> None:
         self._fit = Fit(self, self.training_outcome, self.wishes, self.plan if self.trainer.ckpt_path else None)
         self.kept.hold()
-        self.on_train_epoch_start()
+        self._start_epoch()  # A resumed epoch does not start again.
 
+    @essential
     def on_train_epoch_start(self) -> None:
+        self._start_epoch()
+
+    def _start_epoch(self) -> None:
         assert self._fit
         self.kept.put_back()
         self._fit.count_steps()
@@ -261,11 +279,10 @@ class MetaLearner(Recorded, LightningModule):
         if first:
             self.plan, self.history.objective = self._fit.gradient.plan, batch.objective
             if not self.supervised:
-                self.history.transductive = measure_transduction(
-                    self, batch.episodes.select(0), batch.ways, batch.objective
-                )
+                self._note_mixing(mixes_queries(self, batch.episodes.select(slice(1)), batch.ways, batch.objective))
         return loss
 
+    @essential
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         assert self._fit
         self._fit.before_update(optimizer)
@@ -276,23 +293,26 @@ class MetaLearner(Recorded, LightningModule):
             by_value = self.trainer.gradient_clip_algorithm == "value"
             (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(self.parameters(), limit)
 
+    @essential
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         assert self._fit
         self._fit.log()
         self.outer_loop.set_rates(self.trainer, self._fit.steps)
 
+    @essential
     def on_train_end(self) -> None:
         self._fit = self._validation_plan = None  # Compiled code cannot be copied or pickled with the learner.
 
+    @essential
     def on_fit_end(self) -> None:
         """Leave the learner ready to use, as `load` does."""
         self.eval()
 
     # Evaluation.
 
+    @essential
     def on_validation_start(self) -> None:
-        fitting = self.trainer.state.fn == "fit"
-        self._evaluator = Evaluator(self, 3, self._validation_plan) if fitting else Evaluator(self, 10)
+        self._evaluator = Evaluator(self, self.trainer.state.fn == "fit", self._validation_plan)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         assert self._evaluator
@@ -303,10 +323,12 @@ class MetaLearner(Recorded, LightningModule):
         assert self._evaluator
         return self._evaluator.predict(batch)
 
+    @essential
     def on_validation_epoch_end(self) -> None:
         assert self._evaluator
         evaluator, self._evaluator = self._evaluator, None
-        self.scores, self.history.transductive = evaluator.finish(), bool(evaluator.transductive)
+        self.scores = evaluator.finish()
+        self._note_mixing(bool(evaluator.transductive))
         self._validation_plan = evaluator.plan if self.trainer.state.fn == "fit" else None
         report(self, "test" if self.trainer.testing else "val", self.scores.scalars())
 
@@ -316,6 +338,7 @@ class MetaLearner(Recorded, LightningModule):
 
     # Checkpoints.
 
+    @essential
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.parameters()) or any(
             b.isnan().any() for b in self.buffers()
@@ -323,6 +346,7 @@ class MetaLearner(Recorded, LightningModule):
             raise DivergedError(self.global_step)
         checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | checkpoints.record_of(self)
 
+    @essential
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.apply_record(self, checkpoint)
         self.settle_statistics()
@@ -332,6 +356,7 @@ class MetaLearner(Recorded, LightningModule):
         cls,
         checkpoint_path: str | Path | IO[bytes],
         map_location: Any = None,
+        hparams_file: None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
         trust: Collection[str] = (),

@@ -25,6 +25,7 @@ class EmbeddingLearner(MetaLearner):
         super().__init__(network, normalisation=normalisation, **kwargs)
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if "adapt" in vars(cls):
             raise TypeError(f"{cls.__name__} must override adapt_embedded, which training calls, and not adapt.")
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from datamodules import Episode, EpisodicDataModule, Split
+from datamodules import EpisodicDataModule, Split
 from datamodules.sampling import nested
+from datamodules.sampling.nested import Nested
 from datamodules.storage.memory import memory_limit, require_memory
 
 # A weight, its gradient, and the optimiser's two moments.
@@ -49,10 +50,10 @@ class WeightBudget(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def check_memory(learner: Any, data: EpisodicDataModule, split: Split, sample: Episode) -> None:
+def check_memory(learner: Any, data: EpisodicDataModule, split: Split, x: Nested) -> None:
     """Refuse a split of which one task would not fit. Any number of tasks run in chunks of bounded size."""
     support, queries = data.examples(split)
-    kept, largest = _activations(learner, sample)
+    kept, largest = _activations(learner, x)
     weights = sum(weight.nbytes for weight in learner.parameters() if weight.requires_grad)
     training = split == "train"
     holds: Footprint = learner.footprint(training)
@@ -69,9 +70,9 @@ def _device_memory(learner: Any) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
-def _activations(learner: Any, sample: Episode) -> tuple[float, float]:
+def _activations(learner: Any, x: Nested) -> tuple[float, float]:
     """For one example: the bytes that a backward pass keeps, and those of the largest activation."""
-    x, sizes = nested.take(sample.support_x, [0, -1]), {}
+    x, sizes = nested.take(x, [0, -1]), {}
     own = {weight.untyped_storage().data_ptr() for weight in learner.parameters()}
     trains = any(weight.requires_grad for weight in learner.network.parameters())
 

@@ -28,7 +28,7 @@ from fewshot.learners.footprint import Footprint
 
 T = TypeVar("T")
 
-MAX_STEPS = 10_000
+MAX_STEPS = 2000
 # Inner steps beyond these keep no activations: the backward pass computes them again.
 STEPS_KEPT_IN_MEMORY = 5
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from datamodules import ClassTasks, Episode, EpisodicDataModule, InputError, Split
 from datamodules.sampling.loader import require_every_class
@@ -27,6 +28,8 @@ def check_pairing(learner: Any, data: EpisodicDataModule, stage: str) -> None:
     if stage == "fit" and learner.supervised != bool(data.supervised_batch):
         needs = "mini-batches: set" if learner.supervised else "episodes: unset"
         raise InputError(f"{name} trains on {needs} --data.supervised_batch.")
+    if any(map(is_lazy, learner.parameters())):
+        raise InputError("The network has lazy layers. Run it once on an input, before it is given to a learner.")
     will_estimate = learner.shared_embedding() or (stage == "fit" and learner.estimates_statistics)
     if learner.kept.wish or (learner.normalisation == "running" and not will_estimate):
         require_running_statistics(learner.network)
@@ -59,7 +62,7 @@ def _try_one_episode(learner: Any, data: EpisodicDataModule, split: Split) -> No
 
     small = data.sample(split).to(*learner.placement)
     try:
-        check_memory(learner, data, split, small)
+        check_memory(learner, data, split, small.support_x)
         on_either(partial(_run, learner, data, split), small, whole)
     except (RuntimeError, IndexError) as error:
         if not is_stock(learner, ("fewshot.", "torch.nn.", "timm.", "torchvision.")) or "memory" in str(error):
@@ -75,6 +78,7 @@ def _try_one_episode(learner: Any, data: EpisodicDataModule, split: Split) -> No
 
 def _run(learner: Any, data: EpisodicDataModule, split: Split, episode: Episode) -> None:
     name = type(learner).__name__
+    learner.objective_for(episode.support_y).check(episode.support_y)
     if split == "train":
         # The mean over no queries is NaN, unless the method does without them.
         if learner.meta_loss(episode).loss.isnan() and not len(episode.query_y):

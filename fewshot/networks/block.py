@@ -53,10 +53,10 @@ class ConvBlock(nn.Module):
         def signed(values: Tensor) -> Tensor:
             return values if sign is None else values * sign
 
-        if (given := statistics.given(norm.running_mean, norm.running_var)) is None:
+        if (given := statistics.given(norm)) is None:
             require_several_values(z)
             mean, variance, z = moments_and_pool(z, self.pool)
-            statistics.record(Moments(signed(mean), variance))
+            statistics.record(norm, Moments(signed(mean), variance))
         else:
             mean, variance, z = signed(given.mean), given.variance, F.max_pool2d(z, 2) if self.pool else z
         return normalise(z, Moments(mean, variance), signed(norm.weight), norm.bias, norm.eps)

@@ -1,5 +1,6 @@
 """Building what a recipe describes, and refusing a stored one that would run a stranger's code."""
 
+import difflib
 import importlib
 import re
 import sys
@@ -52,7 +53,8 @@ def resolve(path: Any, trust: Collection[str] | None) -> Callable[..., Any]:
             raise  # The module was found, and one of its own imports failed.
         raise InputError(f"Cannot import {path} ({error}). Put its module on PYTHONPATH.") from error
     if not callable(found := getattr(imported, name, None)):
-        raise InputError(f"{module} has no class or function called {name!r}.")
+        guess = "".join(f" Did you mean {module}.{x}?" for x in difflib.get_close_matches(name, dir(imported), 1))
+        raise InputError(f"{module} has no class or function called {name!r}.{guess}")
     return found
 
 

@@ -1,5 +1,6 @@
 """A ranking of results as a table and as a figure."""
 
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -13,11 +14,14 @@ from fewshot.training.scores import interval
 
 
 def result_of(path: Path) -> Result:
-    """A result file, or a run's test under its own protocol or, failing that, its only other one."""
+    """A result file, or a run's latest test under its own protocol or, failing that, its only other one."""
     if path.is_file():
         return read_result(path)
-    own = path / "results" / "test.json"
-    if not (found := [own] if own.is_file() else sorted(path.glob("results/test*.json"))):
+    found = sorted(path.glob("results/test*.json"))
+    # After an edit to the data, the run's own protocol is written under the new fingerprint.
+    if own := [file for file in found if re.fullmatch("test(-[0-9a-f]{8})?", file.stem)]:
+        found = [max(own, key=lambda file: file.stat().st_mtime_ns)]
+    if not found:
         raise InputError(f"{path} has no test result. Run `fewshot test --run_dir {path}` first.")
     if len(found) > 1:
         raise InputError(f"{path} has several test results. Name one: {', '.join(map(str, found))}")

@@ -21,7 +21,6 @@ from fewshot.reports.results import RESULT_FORMAT, STANDARD, Result, read_result
 from fewshot.runs import provenance
 from fewshot.runs.folder import MAY_CHANGE
 from fewshot.runs.protocol import Changes, Protocol, StoredRun, assign, prepare
-from fewshot.training.checkpoints import read_checkpoint
 
 
 def evaluate(
@@ -103,9 +102,7 @@ def _describe_objective(learner: MetaLearner, data: EpisodicDataModule, split: S
 
 def _describe_run(run: StoredRun) -> Result:
     """Where the weights came from. The cost is the whole run's, past its best checkpoint."""
-    last = scored = run.checkpoint
-    with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
-        last = read_checkpoint(run.folder.last)
+    last, scored = run.last, run.checkpoint
     record = last["fewshot"]
     facts = {key: record["run"][key] for key in ("finished", "fingerprint", "seconds", "hardware", "validations")}
     hidden = {*MAY_CHANGE, "seed_everything", "init_from"}

@@ -41,7 +41,9 @@ def find_checkpoint(path: str | Path, which: str = "best") -> Path:
     for candidate in (path, path / "checkpoints" / f"{which}.ckpt", path / "checkpoints" / "last.ckpt"):
         if candidate.is_file():
             return candidate
-    raise InputError(f"There is no checkpoint in {path}. Name a folder that `fewshot fit` has written to.")
+    raise InputError(
+        f"There is no checkpoint in {path}, or no last.ckpt. Name a folder that `fewshot fit` has written to."
+    )
 
 
 def load(

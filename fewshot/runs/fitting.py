@@ -1,21 +1,24 @@
 """Starting, resuming or extending the run that some settings describe."""
 
+import copy
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Trainer, seed_everything
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from datamodules import EpisodicDataModule, InputError
+from datamodules import EpisodicDataModule, ImageFolder, InputError
+from datamodules.base import Dimensions
 from fewshot import presets
 from fewshot.execution.diagnosis import DivergedError
 from fewshot.learners.base import MetaLearner
-from fewshot.learners.footprint import WeightBudget
-from fewshot.recipes.building import build, flatten, with_defaults
+from fewshot.learners.footprint import WeightBudget, check_memory
+from fewshot.recipes.building import build, flatten, weights_to_follow, with_defaults
 from fewshot.runs.checkpoints import AtomicCheckpointIO
 from fewshot.runs.folder import Config, RunFolder
 from fewshot.runs.keeper import RunKeeper
@@ -27,6 +30,7 @@ from fewshot.runs.starting import init_from
 from fewshot.training.checkpoints import Checkpoint, read_checkpoint
 from fewshot.training.leaks import Seen
 
+_SMALL_IMAGE = 256
 MakeTrainer = Callable[..., Trainer]
 
 
@@ -63,12 +67,25 @@ class Run:
             raise InputError(
                 f"{self.folder.path} lies within the data, where it would pass for a class. Use another --run_dir."
             )
+        self._check_image_size(data)
         if lowered := sizes_that_fit(data, arguments, self.typed):
             self.say("To fit the data: " + " ".join(f"--data.{name} {size}" for name, size in lowered.items()))
             arguments |= lowered
             data = build(self.settings["data"])
         fill_sizes(self.settings["model"], data.dimensions())
         return data
+
+    def _check_image_size(self, data: EpisodicDataModule) -> None:
+        """Decoding a folder into large images takes long, so a task that cannot fit is refused first."""
+        if isinstance(data, ImageFolder) and data.format.size > _SMALL_IMAGE and not data.supervised_batch:
+            shape, model = (
+                (data.format.channels, data.format.size, data.format.size),
+                copy.deepcopy(self.settings["model"]),
+            )
+            fill_sizes(model, Dimensions(shape, data.train_size.ways or 1, None))
+            with weights_to_follow(), WeightBudget():
+                learner = build(model)
+            check_memory(learner, data, "train", torch.zeros(1, *shape))
 
     def already_finished(self) -> bool:
         """Whether no step is left. A best checkpoint of the last step, copied over the last, does not say so itself."""
@@ -127,9 +144,7 @@ class Run:
         fingerprint = self.data.tasks("train").fingerprint
         if self.stored:
             if (record := self._record(self.stored)).fingerprint != fingerprint:
-                raise InputError(
-                    f"The training data differs from what {self.folder.path} began on. Use another --run_dir."
-                )
+                raise InputError(f"The data has changed since {self.folder.path} began on it. Use another --run_dir.")
             learner.on_load_checkpoint(self.stored)
             return learner, record
         if source := self.settings["init_from"]:
@@ -154,6 +169,10 @@ class Run:
     def _check(self, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
         data = self.data
         data.trainer = learner.trainer = trainer
+        for stopper in trainer.early_stopping_callbacks:
+            if not stopper.monitor.startswith(("val/", "train/")):
+                raise InputError(f"Nothing is logged as {stopper.monitor!r}. Monitor a name such as val/loss.")
+            stopper._check_on_train_epoch_end = False  # Lightning takes an interval of 1 for 1.0, a whole epoch.
         data.setup("fit")
         learner.prepare(data, "fit")
         if not self.stored:

@@ -21,6 +21,7 @@ MAY_CHANGE = {
     *("model.tasks_per_chunk", "model.compile"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.max_time"),
+    "trainer.log_every_n_steps",
 }
 _SETTINGS = {"seed_everything", "trainer", "model", "data", "preset", "init_from", "checkpoint_seconds"}
 _HEADER = b"# The settings of this run. `fewshot fit` writes this file.\n"
@@ -83,6 +84,7 @@ class RunFolder:
         return config
 
     def write_config(self, config: Config) -> None:
+        self.last.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(self.config_file) as file:
             file.write(_HEADER)
             yaml.safe_dump(config, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
@@ -113,7 +115,8 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds checkpoints that are not a run's, or no config.yaml. Use another --run_dir."
             )
-        ours = self.config_file.is_file() and self.config_file.read_bytes().startswith(_HEADER)
+        started = self.last.parent.is_dir() and self.config_file.is_file()  # A copied config.yaml has the header too.
+        ours = started and self.config_file.read_bytes().startswith(_HEADER)
         for path in (*self.results.glob("*"), *([] if ours else self.path.glob("config.yaml"))):
             raise InputError(f"{path} is not a run's, and one here could write over it. Use another --run_dir.")
 

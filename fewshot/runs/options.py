@@ -7,11 +7,12 @@ from typing import Any
 from lightning import Trainer
 
 from datamodules import EpisodicDataModule, InputError
-from datamodules.errors import require_at_least
+from datamodules.errors import require_at_least, require_at_most
 from fewshot.learners.base import MetaLearner
 from fewshot.recipes.building import flatten
 from fewshot.runs.folder import Config
 
+MAX_ACCUMULATION = 10_000
 TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 
 # Lightning's options that do something here. Any other, or a later release's, must stay at its default.
@@ -69,6 +70,7 @@ def _check_training_values(options: Config) -> None:
     if options["max_steps"] < 1:
         raise InputError("Set a run's length with --trainer.max_steps, 1 or more: a stream of episodes has no epochs.")
     require_at_least(1, accumulate_grad_batches=options["accumulate_grad_batches"])
+    require_at_most(MAX_ACCUMULATION, accumulate_grad_batches=options["accumulate_grad_batches"])
     require_at_least(0, gradient_clip_val=options["gradient_clip_val"], log_every_n_steps=options["log_every_n_steps"])
     interval = options["val_check_interval"]
     if not (interval is None or (isinstance(interval, int | float) and interval > 0)):

@@ -44,6 +44,15 @@ class StoredRun:
             raise InputError(f"{file} was not written by `fewshot fit`. Use fewshot.load and a Trainer of your own.")
         check_stored(record["model"], trust)
         check_stored(self.config["data"], trust)
+        self.validated = Seen(examples=record["run"].get("validated_on", []))
+        self.last = self.checkpoint
+        with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
+            self.last = read_checkpoint(self.folder.last)
+        if (
+            self.last["fewshot"].get("run", {}).get("diverged")
+            and self.last["global_step"] == self.checkpoint["global_step"]
+        ):
+            raise InputError(f"{file} holds the weights on which training diverged, so there is nothing to score.")
         #: What an evaluation takes from the run, which may be a stranger's: never its callbacks, loggers or plugins.
         self.settings: Config = {
             "model": record["model"],
@@ -94,8 +103,11 @@ def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[st
     elif not learner.history.seen.examples:
         _refuse_renaming(run, protocol.data, learner.history.seen)
     learner.history.seen.refuse(protocol.data, split)
-    validated = Seen(examples=run.checkpoint["fewshot"]["run"].get("validated_on", []))
-    if split == "test" and isinstance(tasks := protocol.data.tasks(split), ClassTasks) and validated.by_content(tasks):
+    if (
+        split == "test"
+        and isinstance(tasks := protocol.data.tasks(split), ClassTasks)
+        and run.validated.by_content(tasks)
+    ):
         raise InputError(
             "Some of these test classes chose the run's checkpoint in validation, so a score would leak. Keep the "
             "classes, their names and the split that it was trained with."
@@ -122,20 +134,21 @@ def _take_other_source(run: StoredRun, protocol: Protocol, split: Split, typed: 
         if protocol.data.load("train").fingerprint == run.checkpoint["fewshot"]["run"]["fingerprint"]:
             return
     seen, whole = protocol.learner.history.seen, _data(protocol.learner, protocol.settings)
-    if (
-        whole.splitter
-        and not _SPLITTING.intersection(typed)
-        and not _SPLITTING & {f"data.{x}" for x in whole.idle_options()}
-    ):
+    if whole.splitter and not _SPLITTING & {*typed, *(f"data.{name}" for name in whole.idle_options())}:
         whole.splitter = replace(whole.splitter, all_but=lambda name: False)
-        if isinstance(everything := whole.load(split), ClassTasks) and not seen.by_content(everything):
-            whole.splitter = replace(whole.splitter, all_but=seen.named)
-            if left_out := sum(map(seen.named, everything.classes)):
-                protocol.remarks.append(
-                    f"Left out {left_out} of the {len(everything.classes)} classes, because training classes had "
-                    "their names. If they are other classes, rename them."
-                )
-            protocol.data = whole
+        everything: Any = whole.load(split)
+        known = seen.by_content(everything) | set(filter(seen.named, everything.classes))
+        known |= run.validated.by_content(everything) if split == "test" else set()
+        if known and not seen.examples:  # Its validation classes could not be told from new ones.
+            protocol.remarks.append(
+                "Only the usual split of this data is scored, since it has training classes' names."
+            )
+        else:
+            whole.splitter, protocol.data = replace(whole.splitter, all_but=known.__contains__), whole
+            protocol.remarks += [
+                f"Left out {len(known)} of the {len(everything.classes)} classes, "
+                f"such as {min(known, default='')!r}: the run has trained or validated on their names or their examples."
+            ] * bool(known)
     if "data" not in protocol.changes:
         protocol.changes["root"] = None, protocol.data.tasks(split).fingerprint[:8]
 
@@ -175,8 +188,11 @@ def _refuse_options_without_effect(run: StoredRun, protocol: Protocol, split: Sp
         except InputError:
             same = False
         if same:
-            reason = "it is for training only, or gives a learned weight its first value. Set it in `fewshot fit`"
-            refuse(option, f"this evaluation comes out the same without it. Perhaps {reason}")
+            reason = "it is for training only, or gives a learned weight its first value"
+            refuse(
+                option,
+                f"this evaluation comes out the same without it. Perhaps {reason}, or the run's preprocessing fixes it",
+            )
 
 
 def _observe(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> list[Any]:

@@ -1,5 +1,6 @@
 """Starting a learner's network from another run, a checkpoint or a state dict."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from fewshot.recipes.recording import class_path
 from fewshot.runs.checkpoints import find_checkpoint
 from fewshot.training.checkpoints import read_checkpoint
 from fewshot.training.leaks import Seen
+
+_DEEPEST_WRAPPER = 5
 
 
 class Matched(NamedTuple):
@@ -50,10 +53,8 @@ def init_from(learner: MetaLearner, source: str | Path | Mapping[str, Any]) -> M
         ("the state dict", source) if isinstance(source, Mapping) else (source, _read(find_checkpoint(source)))
     )
     own, is_run = learner.network.state_dict(), "fewshot" in stored
-    tensors = next((stored[key] for key in ("state_dict", "model") if isinstance(stored.get(key), Mapping)), stored)
-    tensors = {
-        key: x for key, x in tensors.items() if isinstance(x, Tensor) and (not is_run or key.startswith("network."))
-    }
+    tensors = _tensors(stored["state_dict"] if is_run else stored)
+    tensors = {key: x for key, x in tensors.items() if not is_run or key.startswith("network.")}
     if is_run:
         _require_same_architecture(stored, learner, name)
     places = _places(tensors, {key: x for key, x in own.items() if not (is_run and key.startswith("head."))})
@@ -99,23 +100,34 @@ def _safetensors(path: Path) -> Mapping[str, Tensor]:
     return load_file(path)
 
 
+def _tensors(stored: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]:
+    """Every named tensor, at any depth. An optimiser's state goes by number, and is passed over."""
+    found = {}
+    for key, value in stored.items():
+        if isinstance(key, str) and isinstance(value, Tensor | Mapping):
+            found |= {prefix + key: value} if isinstance(value, Tensor) else _tensors(value, f"{prefix}{key}.")
+    return found
+
+
 def _places(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> dict[str, str]:
-    """Our names against theirs, under the wrappers, such as `module.` or `backbone.`, that match the most values."""
+    """Our names against theirs, under the wrappers, such as `module.` or `backbone.`, that match the most tensors."""
 
-    def prefixes(names: Mapping[str, Tensor]) -> list[str]:
-        found = ("".join(f"{part}." for part in name.split(".")[:-1][:depth]) for depth in range(3) for name in names)
-        return list(dict.fromkeys(found))
+    def splits(name: str) -> list[tuple[str, str]]:
+        ends = [0, *(i + 1 for i, char in enumerate(name) if char == ".")]
+        return [(name[:end], name[end:]) for end in ends[: _DEEPEST_WRAPPER + 1]]
 
-    def matching(there: str, here: str) -> dict[str, str]:
-        pairs = ((key, there + key.removeprefix(here)) for key in ours if key.startswith(here))
-        return {key: other for key, other in pairs if other in theirs and theirs[other].shape == ours[key].shape}
-
-    # One layer's `weight` and `bias` could match any other's, so a wrapper must hold most of its side.
-    def wrappers(side: Mapping[str, Tensor]) -> list[str]:
-        return [p for p in prefixes(side) if 2 * sum(name.startswith(p) for name in side) > len(side)]
-
-    options = [matching(there, here) for there in wrappers(theirs) for here in wrappers(ours)]
-    return max(options, key=lambda places: sum(ours[key].numel() for key in places), default={})
+    # One layer's `weight` and `bias` could match any other's, so a wrapper must hold a good part of the source.
+    sizes, sources = Counter(prefix for name in theirs for prefix, _ in splits(name)), defaultdict(list)
+    for name, x in theirs.items():
+        for there, rest in splits(name):
+            if 3 * sizes[there] > len(theirs):
+                sources[rest, x.shape].append(there)
+    options: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for name, x in ours.items():
+        for here, rest in splits(name):
+            for there in sources[rest, x.shape]:
+                options[there, here][name] = there + rest
+    return max(options.values(), key=len, default={})
 
 
 def _require_same_architecture(checkpoint: Mapping[str, Any], learner: MetaLearner, source: object) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from datamodules import InputError
 from fewshot.execution.plan import Plan
 from fewshot.recipes.building import build, weights_to_follow, with_defaults
-from fewshot.recipes.recording import LIVE, Recipe, describe
+from fewshot.recipes.recording import LIVE, Recipe, constructor_parameters, describe
 from fewshot.training.leaks import Seen
 
 CHECKPOINT_FORMAT = 2
@@ -41,17 +41,32 @@ class History:
 
 def record_of(learner: Any) -> dict[str, Any]:
     """A `MetaLearner` as primitives."""
-    model = describe(learner)
-    if "lr" in model["init_args"] or learner.lr != learner.first_lr:  # Lightning's tuner sets the attribute.
-        model["init_args"] = model["init_args"] | {"lr": learner.lr}
     return asdict(learner.history) | {
         "format": CHECKPOINT_FORMAT,
-        "model": model,
+        "model": describe(learner),
+        "attributes": _reassigned(learner),
         "plan": learner.plan and learner.plan._asdict(),
         "preprocessing": learner.preprocessing,
         "float64": learner.placement[1] == torch.float64,
         "frozen": [name for name, weight in learner.named_parameters() if not weight.requires_grad],
     }
+
+
+def _reassigned(learner: Any) -> dict[str, Any]:
+    """The options of this package's classes that now have another value, such as a tuned `lr`."""
+    own = next(cls for cls in type(learner).__mro__ if cls.__module__.startswith("fewshot."))
+    first = {name: p.default for name, p in constructor_parameters(own).items()}
+    now = {name: value for name, value in vars(learner).items() if name in first and describe(value) == value}
+    return {name: value for name, value in now.items() if value != learner.init_args.get(name, first[name])}
+
+
+def forget_altered_network(learner: Any) -> None:
+    """If layers of one of this package's networks have been replaced, its arguments no longer describe it."""
+    recipe = learner.init_args.get("network")
+    if isinstance(recipe, dict) and str(recipe["class_path"]).startswith("fewshot."):
+        with weights_to_follow():
+            if repr(build(recipe)) != repr(learner.network):
+                learner.init_args["network"] = LIVE
 
 
 def apply_record(learner: Any, checkpoint: Checkpoint) -> None:
@@ -78,7 +93,7 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
         if arguments.get("normalisation") == "running" and "inner_steps" in arguments:  # It could not estimate any.
             keys = (key.removeprefix("network.").rpartition(".") for key in checkpoint["state_dict"])
             history.pretrained_norms = [layer for layer, _, buffer in keys if buffer == "running_var"]
-        record |= asdict(history) | {"format": 2, "frozen": None}
+        record |= asdict(history) | {"format": 2, "frozen": None, "attributes": {}}
         run.pop("best", None)
         # A plan that was asked for could be dropped.
         if plan and plan["tasks_per_chunk"] < (arguments.get("tasks_per_chunk") or 0):
@@ -127,6 +142,10 @@ def restore(checkpoint: Checkpoint, recipe: Recipe, trust: Collection[str] | Non
         raise InputError(f"The checkpoint describes a {type(learner).__name__}, which is not a learner.")
     if isinstance(network, nn.Module):
         learner.init_args["network"] = described
+    stored = checkpoint["fewshot"]["model"]["init_args"]
+    vars(learner).update(
+        {k: v for k, v in checkpoint["fewshot"]["attributes"].items() if given.get(k) == stored.get(k)}
+    )
     _freeze(learner, frozen, "")
     learner.on_load_checkpoint(checkpoint)
     try:

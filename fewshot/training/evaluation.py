@@ -16,7 +16,7 @@ from fewshot.adaptation.task import Predictor, running
 from fewshot.execution.batching import map_tasks
 from fewshot.execution.choice import choose_map
 from fewshot.execution.plan import Plan
-from fewshot.execution.probing import probing
+from fewshot.execution.probing import buffers_restored
 from fewshot.execution.transduction import mixes_queries, mixes_rows
 from fewshot.training.scores import Scores
 
@@ -33,34 +33,20 @@ def usable(episodes: Episode, device: torch.device, dtype: torch.dtype) -> Episo
     return nested.each(lambda x: x.clone() if x.is_inference() else x, episodes.to(device, dtype))
 
 
-def measure_transduction(learner: Any, episode: Episode, ways: int | None, objective: str | None) -> bool:
-    """Whether the learner, as it evaluates, lets this episode's queries inform each other."""
-    modes = [(layer, layer.training) for layer in learner.modules()]
-    try:
-        with (
-            no_graph(),
-            torch.autocast(episode.support_y.device.type, enabled=False),
-            running(episode.support_y.device, ways, objective=objective),
-        ):
-            return mixes_queries(learner.eval(), learner.adapt, episode, ways)
-    finally:
-        for layer, training in modes:
-            layer.training = training
-
-
 class Evaluator:
-    """Scores queries after each of the first `dense_steps` adaptation steps, every tenth, and the last.
+    """Scores queries after each of the first ten adaptation steps (three, while fitting), every tenth, and the last.
 
     Where the learner has a shared embedding and the source's inputs recur, each input is embedded once.
 
     Attributes:
         learner: A `MetaLearner`.
         plan: Chosen at the first batch, unless an earlier validation of the same fit has.
-        transductive: Whether the first episode's queries informed each other.
+        transductive: Whether the first episodes' queries informed each other.
     """
 
-    def __init__(self, learner: Any, dense_steps: int, plan: Plan | None = None) -> None:
-        self.learner, self.dense_steps, self.plan = learner, dense_steps, plan
+    def __init__(self, learner: Any, fitting: bool, plan: Plan | None = None) -> None:
+        self.learner, self.plan = learner, plan
+        self.dense_steps, self.episodes_probed = (3, 1) if fitting else (10, 10)
         # A subclass that overrides only `adapt` must not be scored by its parent's steps.
         newest = next(cls for cls in type(learner).__mro__ if vars(cls).keys() & {"adapt", "adapt_steps"})
         self._has_steps = "adapt_steps" in vars(newest)
@@ -93,21 +79,21 @@ class Evaluator:
             batch = batch.holding(usable(episodes, *learner.placement))
             task = partial(task, learner.adapt_embedded if self._features else learner.adapt)
             self.plan = self.plan or choose_map(learner, task, batch, learner.wishes(), bool(self._features))
-            with probing(learner):  # A layer that writes to its buffers must not learn from these episodes.
+            with buffers_restored(learner):
                 return map_tasks(task, batch, self.plan)
 
     def _start(self, batch: Batch) -> None:
-        first = batch.drawn.select(0)
+        first = batch.drawn.select(slice(self.episodes_probed))
         first = usable(looked_up(first, batch.items) if batch.items else first, *self.learner.placement)
-        self.transductive = measure_transduction(self.learner, first, batch.ways, batch.objective)
+        self.transductive = mixes_queries(self.learner, first, batch.ways, batch.objective)
         if batch.items and (embedding := self.learner.shared_embedding()):
             embed = partial(self._embed, embedding)
             # A network that mixes its inputs has no one embedding for each.
-            if not (self.transductive and mixes_rows(embed, torch.cat([first.support_x[:2], first.query_x[:2]]))):
+            if not (self.transductive and mixes_rows(embed, torch.cat([first.support_x[0, :2], first.query_x[0, :2]]))):
                 self._features = EmbeddedItems(batch.items, embed)
 
     def _embed(self, embedding: Predictor, inputs: Tensor) -> Tensor:
-        with running(self.learner.placement[0]), probing(self.learner):
+        with running(self.learner.placement[0]), buffers_restored(self.learner):
             return embedding(nested.place(inputs, *self.learner.placement))
 
     def _curve(self, adapt: Any, episode: Episode) -> dict[str, Tensor]:

@@ -114,6 +114,13 @@ VECTORS = {
     "hard sigmoid in place": lambda: Around(nn.Sequential(nn.Hardswish(), nn.Linear(6, 6), nn.Hardsigmoid(True))),
     "layer norm": lambda: Around(nn.LayerNorm(6)),
     "rms norm and prelu": lambda: Around(nn.Sequential(nn.RMSNorm(6), nn.PReLU(6), nn.Mish())),
+    "distances to itself": lambda: Around(
+        Apply(lambda h: h * torch.cdist(x := h.view(-1, 3, 2), x).sum(2).repeat(1, 2))
+    ),
+    "standardised weights": lambda: Around(
+        nn.Linear(6, 6, False), lambda m, h: h @ F.batch_norm(m.weight, None, None, training=True)
+    ),
+    "fixed statistics": lambda: Around(Apply(lambda h: F.batch_norm(h, h.new_ones(6), h.new_full((6,), 2)))),
     "distances": lambda: Around(nn.Linear(6, 6, bias=False), lambda m, h: -torch.cdist(h, m.weight)),
     "a sound function": lambda: Around(Apply(Cube.apply)),
 }
@@ -187,7 +194,25 @@ def cube_with(backward):
     return type("Custom", (Cube,), {"backward": staticmethod(backward)})
 
 
+class Rounded(torch.autograd.Function):
+    """A kernel that works in float32, and keeps its derivative as a constant."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.float().cos()
+        return x.float().sin().to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope
+
+
+MIX = torch.eye(6).roll(1, 0)
 WRONG = {
+    "float32 inside": Rounded.apply,
+    "float32 only": cube_with(
+        torch.autograd.function.once_differentiable(lambda ctx, g: Cube.backward(ctx, g @ MIX @ MIX.T))
+    ).apply,
     "once differentiable": cube_with(torch.autograd.function.once_differentiable(Cube.backward)).apply,
     "a detached factor": cube_with(lambda ctx, g: 3 * ctx.saved_tensors[0].detach() ** 2 * g).apply,
     "one percent": cube_with(
@@ -233,6 +258,19 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
+class Averaging(nn.Module):
+    mean = torch.zeros(())
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean()
+        return x - self.mean
+
+
+class Skipping(nn.Sequential):
+    def forward(self, x):
+        return self[random.random() < 0.5](x) if random.random() < 0.7 else x
+
+
 CHOSEN = {
     "straight through": lambda: Apply(lambda x: x + (x.sign() - x).detach()),
     "stopped scale": lambda: Apply(lambda x: x / x.detach().norm(dim=1, keepdim=True)),
@@ -241,6 +279,11 @@ CHOSEN = {
     "dropout": lambda: nn.Sequential(nn.Dropout(), nn.RReLU()),
     "float32": lambda: Apply(lambda x: x.float().softmax(1).to(x.dtype) @ torch.eye(6)),
     "noise": lambda: Apply(lambda x: x * (1 + 0.1 * np.random.rand() * random.random())),
+    "attention beside float32": lambda: Apply(
+        lambda x: F.scaled_dot_product_attention(*[x.float().view(-1, 1, 3, 2)] * 3).flatten(1)
+    ),
+    "a running mean": lambda: Averaging(),
+    "stochastic depth": lambda: Skipping(nn.BatchNorm1d(6), nn.BatchNorm1d(6)),
     "scripted": lambda: torch.jit.script(block()),
 }
 
@@ -259,8 +302,10 @@ def test_the_checks_raise_no_false_alarm_and_leave_no_trace(name):
 
     before, weights = state(), list(map(id, learner.parameters()))
     check_second_order(learner, learner.meta_loss, batch)
-    choose_step(learner, learner.meta_loss, batch, 1, learner.wishes())
+    step = choose_step(learner, learner.meta_loss, batch, 1, learner.wishes())
     assert_close(state(), before, rtol=0, atol=0)
+    assert "mean" not in vars(learner.network.middle)
+    assert flat(step(batch)[0]).isfinite().all()
     assert list(map(id, learner.parameters())) == weights and all(w.grad is None for w in learner.parameters())
 
 
@@ -290,9 +335,18 @@ class Centred(fewshot.Ridge):
         return lambda queries: predict(queries) - 0.05 * predict(queries).mean(0)
 
 
+class SelfTaught(fewshot.ProtoNet):
+    """It learns from the queries only where there are enough."""
+
+    def adapt_embedded(self, support, support_y):
+        predict = super().adapt_embedded(support, support_y)
+        return lambda queries: predict(queries - (len(queries) > 5) * (queries.mean(0) - support.mean(0)))
+
+
 @pytest.mark.parametrize(
     ("make", "mixes"),
     [
+        (lambda: SelfTaught(nn.Linear(256, 4)), True),
         (lambda: Centred(nn.Linear(256, 4)), True),
         (lambda: fewshot.MAML(nn.Sequential(nn.Linear(256, 3), Apply(lambda x: x.cumsum(0)))), True),
         (lambda: fewshot.ProtoNet(nn.Sequential(nn.Linear(256, 3), Apply(lambda x: x / x.std(0)))), True),

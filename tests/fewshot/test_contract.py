@@ -17,7 +17,7 @@ from fewshot.execution.batching import MetaGradient
 from fewshot.execution.plan import Plan
 from tests.helpers import METHODS, Patterns, conv, double, flat, patterns_for, trainer
 
-LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300}
+LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300, "reptile-any": 300}
 LEARNERS = {
     cls for name in fewshot.__all__ if inspect.isclass(cls := getattr(fewshot, name)) and "methods" in cls.__module__
 }
@@ -126,7 +126,7 @@ def test_unequal_shots_work(learner):
 
 def test_other_ways_work_or_are_clearly_refused(learner):
     x, y, queries, _ = double(Patterns(ways=2).episode("test", 0))
-    if isinstance(learner, fewshot.InnerLoopLearner | fewshot.InContext):
+    if isinstance(learner, fewshot.InnerLoopLearner | fewshot.InContext) and not getattr(learner, "any_ways", False):
         with pytest.raises(fewshot.InputError, match=r"3 outputs.*2-way"):
             learner.adapt(x, y)
     else:
@@ -139,16 +139,15 @@ def test_other_ways_work_or_are_clearly_refused(learner):
 def test_mixed_precision_with_clipping_and_accumulation_takes_the_step_of_float32(name):
     def step(precision, tasks, batches):
         torch.manual_seed(0)
-        learner, seen, outputs = METHODS[name](lambda n: fewshot.MLP(256, n, [8], "tanh")), set(), set()
+        learner = METHODS[name](lambda n: fewshot.MLP(256, n, [8], "tanh"))
         learner.outer_loop = dataclasses.replace(learner.outer_loop, optimizer="sgd")
-        learner.network.body.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
-        loss, before = learner.loss, flat(learner.parameters())
+        loss, before, outputs = learner.loss, flat(learner.parameters()), set()
         learner.loss = lambda predictions, y: outputs.add(predictions.dtype) or loss(predictions, y)
         options = {"gradient_clip_val": 0.01, "accumulate_grad_batches": batches, "limit_val_batches": 0}
         trainer(1, precision=precision, **options).fit(learner, patterns_for(learner, tasks_per_step=tasks))
-        assert (torch.bfloat16 in seen) == (precision == "bf16-mixed") and torch.bfloat16 not in outputs
+        assert torch.bfloat16 not in outputs
         return (flat(learner.parameters()) - before) / learner.lr
 
     found, expected = step("bf16-mixed", 2, 2), step("32-true", 4, 1)
     assert found.dtype == torch.float32 and found.norm() == pytest.approx(0.01, rel=0.02)
-    assert torch.cosine_similarity(found, expected, 0) > 0.97
+    assert 1e-4 < (found - expected).norm() / expected.norm() < 0.25, "coarser than float32, and no more"

@@ -101,7 +101,7 @@ def test_stochastic_weight_averaging_averages_and_then_estimates_statistics_anew
             ends.append(flat(learner.parameters()))
 
     network = nn.Sequential(nn.Flatten(), kept := nn.BatchNorm1d(256), nn.Linear(256, 4), nn.BatchNorm1d(4))
-    kept(torch.randn(9, 256))
+    nn.init.uniform_(kept.running_var, 1, 2)
     ends, watch, data, before = [], Watch(), Patterns(tasks_per_step=1), kept.running_var.clone()
     swa = callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1, device=None)
     trainer(max_epochs=4, limit_train_batches=3, callbacks=[swa, watch, Ends()]).fit(fewshot.ProtoNet(network), data)
@@ -168,3 +168,21 @@ def test_another_logger_has_the_hyperparameters_and_each_entry_before_the_run_en
         0.02,
         [7],
     )
+
+
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_hooks_may_be_overridden_with_or_without_super(calls_super):
+    names = "setup", "on_train_start", "on_before_optimizer_step", "on_train_batch_end", "on_validation_epoch_end"
+    called, outcomes = set(), []
+
+    def override(name):
+        return lambda self, *a, **k: (
+            called.add(name) or (calls_super and getattr(fewshot.ProtoNet, name)(self, *a, **k))
+        )
+
+    for method in (fewshot.ProtoNet, type("Own", (fewshot.ProtoNet,), {name: override(name) for name in names})):
+        torch.manual_seed(0)
+        (fit := trainer(3)).fit(learner := method(conv(), schedule="cosine"), Patterns())
+        outcomes.append((learner.state_dict(), fit.callback_metrics))
+    assert_close(*outcomes)
+    assert called == set(names)

@@ -15,7 +15,8 @@ from tests.helpers import Patterns, conv, trainer
 
 def pretrained(outputs=3):
     network = nn.Sequential(nn.Flatten(), nn.Linear(256, 6), nn.BatchNorm1d(6), nn.Linear(6, outputs))
-    network(5 * torch.randn(50, 256))
+    for _ in range(5):
+        network(5 * torch.randn(50, 256))
     return network
 
 
@@ -98,7 +99,7 @@ def test_a_changed_block_runs_as_it_was_changed(change):
     )
 
 
-@pytest.mark.parametrize("form", ["state dict", "wrapped.pt", "lightning.ckpt", "weights.safetensors"])
+@pytest.mark.parametrize("form", ["state dict", "wrapped.pt", "lightning.ckpt", "tutorial.pth", "weights.safetensors"])
 def test_init_from_copies_what_matches_and_reports_the_rest(form, tmp_path):
     theirs, learner = (
         pretrained(outputs=9).state_dict(),
@@ -109,9 +110,44 @@ def test_init_from_copies_what_matches_and_reports_the_rest(form, tmp_path):
     torch.save(
         {"epoch": 3, "state_dict": {f"model.{name}": x for name, x in theirs.items()}}, tmp_path / "lightning.ckpt"
     )
+    twice = {
+        f"{wrapper}.{name}": x * i
+        for i, wrapper in ((1, "_orig_mod.module.net"), (2, "ema"))
+        for name, x in theirs.items()
+    }
+    torch.save({"optimizer": {"state": {0: torch.ones(6)}}, "model_state_dict": twice}, tmp_path / "tutorial.pth")
     safetensors.torch.save_file(theirs, tmp_path / "weights.safetensors")
     matched = fewshot.init_from(learner, source)
-    assert matched.fresh == ["3.weight", "3.bias"] and len(matched.unused) == 2 and "3.weight, 3.bias" in str(matched)
+    assert matched.fresh == ["3.weight", "3.bias"] and len(matched.unused) >= 2 and "3.weight, 3.bias" in str(matched)
     assert_close(learner.network[:3].state_dict(), {name: x for name, x in theirs.items() if name[0] != "3"})
     with pytest.raises(fewshot.InputError, match="no tensor has the same name and shape"):
         fewshot.init_from(fewshot.ProtoNet(conv()), source)
+
+
+def test_a_pass_that_sizes_a_head_is_no_pretraining():
+    network = conv()
+    network(torch.zeros(1, 1, 16, 16))
+    trainer(1).fit(fewshot.ProtoNet(network), Patterns())
+    assert network.blocks[0].norm.running_mean.all()
+
+
+def test_a_weights_gradient_hook_runs_once():
+    moves = []
+    for factor in (None, 0.25):
+        torch.manual_seed(0)
+        before = (layer := nn.Linear(1, 1)).weight.item()
+        if factor:
+            layer.weight.register_hook(lambda gradient, factor=factor: factor * gradient)
+        trainer(1, limit_val_batches=0).fit(fewshot.MAML(layer, optimizer="sgd", lr=0.1), datamodules.Sinusoid())
+        moves.append(layer.weight.item() - before)
+    assert moves[1] == pytest.approx(0.25 * moves[0], rel=1e-4)
+
+
+def test_what_was_changed_after_building_is_loaded_or_asked_for(tmp_path):
+    learner = fewshot.MAML(fewshot.MLP(1, 1))
+    learner.network.body[1], learner.inner_steps = nn.Tanh(), 3
+    (fit := trainer(1, limit_val_batches=0)).fit(learner, datamodules.Sinusoid())
+    fit.save_checkpoint(path := tmp_path / "a.ckpt")
+    with pytest.raises(fewshot.InputError, match="network="):
+        fewshot.load(path)
+    assert [fewshot.load(path, network=learner.network, **x).inner_steps for x in ({}, {"inner_steps": 2})] == [3, 2]

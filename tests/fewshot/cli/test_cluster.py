@@ -54,7 +54,7 @@ def assert_same_run(a, b):
 @pytest.mark.parametrize(
     "options",
     [
-        "omniglot-maml --trainer.accumulate_grad_batches 2",
+        "omniglot-maml --data.train_ways 6 --trainer.accumulate_grad_batches 2",
         "omniglot-reptile --model.eval_inner_steps 2",
         "omniglot-lstm --trainer.precision 64-true",
         "omniglot-protonet --data.train_ways 6",

@@ -222,9 +222,10 @@ def test_a_network_may_be_a_factory_function_and_start_from_a_state_dict(cli, ph
         "sinusoid-maml --model.inner_steps 1000000",
         "sinusoid-maml --model.eval_inner_steps 1000000",
         "sinusoid-maml --data.test_episodes 1000000000",
+        "sinusoid-maml --trainer.accumulate_grad_batches 100000000",
         "sinusoid-maml --data.num_workers 100000",
         "sinusoid-maml --model.network.hidden [100000,100000]",
-        "sinusoid-maml --model.network.hidden [3000,3000] --model.inner_steps 5000",
+        "sinusoid-maml --model.network.hidden [3000,3000] --model.inner_steps 2000",
         "sinusoid-lstm --model.network.hidden [3000,3000] --model.hidden 500",
         "sinusoid-incontext --model.layers 100000000",
         "sinusoid-incontext --model.width 1000000",
@@ -252,3 +253,26 @@ def test_a_heads_memory_is_linear_in_its_answers(method):
             return peak_bytes(lambda: learner.adapt(x, y)(queries)) / (15 * ways**2)
 
     assert peak(200) < 1.2 * peak(20)
+
+
+def test_an_option_in_a_file_or_given_twice_is_not_passed_over(cli):
+    Path("own.yaml").write_text("preset: sinusoid-ridge")
+    cli("fit --config own.yaml --run_dir run --trainer.max_steps 1 --trainer.limit_val_batches 0")
+    assert type(fewshot.load("run")) is fewshot.Ridge
+    for line, message in (
+        (f"{SINE} --config own.yaml", "Name one preset"),
+        (f"{SINE} --optimizer SGD --optimizer.lr 0.1 --model.lr 0.5", "set the same thing"),
+        (f"{SINE} --lr 0.5", "Did you mean --model.lr"),
+        ("test --run_dir run --check last", "Did you mean --checkpoint"),
+        ("""test --run_dir run --config '{"checkpoint": "last"}' """, "on the command line"),
+    ):
+        with pytest.raises(InputError, match=message):
+            cli(line)
+
+
+def test_early_stopping_follows_validations_at_any_interval(cli):
+    stopper = "--trainer.callbacks EarlyStopping --trainer.callbacks.min_delta 99 --trainer.callbacks.monitor"
+    with pytest.raises(InputError, match="val/loss"):
+        cli(f"{SINE} {stopper} val_loss")
+    assert cli(f"{SINE} --trainer.max_steps 30 --trainer.val_check_interval 1 {stopper} val/loss") == 0
+    assert stored("run")["global_step"] == 4

@@ -1,5 +1,6 @@
 """Nothing of the user's is overwritten, and exit status 0 means a whole, finite, correctly labelled result."""
 
+import copy
 import csv
 import json
 import os
@@ -19,6 +20,7 @@ import datamodules
 import fewshot
 from fewshot import InputError
 from fewshot.reports.results import file_hash
+from fewshot.runs.protocol import StoredRun, assign, prepare
 from tests.helpers import make_photos, stored
 
 QUICK = "--trainer.max_steps 2 --data.val_episodes 2 --data.test_episodes 6"
@@ -74,7 +76,7 @@ def test_a_command_replaces_its_own_output_and_no_other_file(line, shop, cli):
 def test_fit_takes_no_folder_in_which_it_could_replace_a_file(name, cli):
     cli(f"{SINE} first")
     (path := Path("mine", name)).parent.mkdir(parents=True)
-    path.write_text(text := Path("first/config.yaml").read_text().partition("\n")[2])
+    path.write_text(text := Path("first/config.yaml").read_text())
     with pytest.raises(InputError, match="another --run_dir"):
         cli(f"{SINE} mine")
     assert [file.read_text() for file in Path("mine").rglob("*") if file.is_file()] == [text]
@@ -105,6 +107,8 @@ def test_a_last_step_that_diverges_does_not_finish(validation, cli, capsys):
     for _ in range(2):
         with pytest.raises(InputError, match="diverged"):
             cli(f"{SINE} run --trainer.max_steps 1 --model.optimizer sgd --model.lr 1e4 {validation}")
+    with pytest.raises(InputError, match="diverged"):
+        cli("test --run_dir run")
     assert "inished" not in capsys.readouterr().out
 
 
@@ -227,18 +231,39 @@ def test_another_source_is_scored_on_all_its_classes_and_a_copy_of_the_own_on_it
     assert fewshot.evaluate("run", {"data.root": "other", "data.test_classes": 6})["data"]["classes"] == 6
 
 
-@pytest.mark.parametrize("place", ["classes", "elsewhere"])
-def test_a_training_class_is_known_under_any_name_and_after_an_edit(place, cli, photos):
+def test_a_training_class_is_known_under_any_name_and_after_an_edit(cli, photos):
     shutil.copytree(photos, "classes")
     cli(f"{FOLDER} --data.root classes --run_dir run")
+    held_out = datamodules.ImageFolder("classes", size=16).tasks("test").classes
     for number, folder in enumerate(sorted(Path("classes").iterdir())):
         (folder / "0.png").unlink()
         folder.rename(f"classes/{(number + 1) % 15}")
-    Path("classes").rename(place)
     with pytest.raises(InputError, match="would leak"):
-        cli(f"test --run_dir run --data.root {place}")
+        cli("test --run_dir run")
     with pytest.raises(InputError, match="would leak"):
-        lightning.Trainer(logger=False).test(fewshot.load("run"), datamodules.ImageFolder(place, size=16, queries=2))
+        lightning.Trainer(logger=False).test(
+            fewshot.load("run"), datamodules.ImageFolder("classes", size=16, queries=2)
+        )
+    # In another place it is another source, of which only what the run has never seen is scored.
+    Path("classes").rename("elsewhere")
+    run = StoredRun("run")
+    assign(settings := copy.deepcopy(run.settings), "data.root", "elsewhere")
+    protocol = prepare(run, settings, "test", ["data.root"])
+    assert set(protocol.data.tasks("test").classes) == {str((int(name[-2:]) + 1) % 15) for name in held_out}
+    assert protocol.remarks[0].startswith("Left out 10 of the 15")
+
+
+def test_a_feature_cannot_become_the_target(shop, cli):
+    with pytest.raises(InputError, match="none of them can be the answer"):
+        cli("test --run_dir run --data.target price")
+
+
+def test_compare_takes_the_latest_test_of_edited_data(shop, cli):
+    Path("sales.csv").write_text(Path("sales.csv").read_text().replace(".25", ".5"))
+    cli("test --run_dir run --output latest.json")
+    cli("compare run --output table.csv")
+    assert float(rows("table.csv")[0]["loss"]) == pytest.approx(result("latest.json")["loss"]["mean"])
+    assert result("latest.json")["loss"] != result("run/results/test.json")["loss"]
 
 
 @pytest.mark.parametrize("damage", ["pixels", "labels", "read-only"])

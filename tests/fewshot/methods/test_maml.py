@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import datamodules
 import fewshot
-from tests.helpers import Patterns, assert_matches_finite_differences, conv, double, flat, meta_gradient
+from tests.helpers import Patterns, assert_matches_finite_differences, conv, double, flat, meta_gradient, trainer
 
 CASES = {
     "mlp": lambda: (fewshot.MLP(1, 1, hidden=[8, 8]), datamodules.Sinusoid()),
@@ -30,7 +30,7 @@ def case(request):
 @pytest.mark.parametrize("normalisation", ["support", "transductive", "running"])
 @pytest.mark.parametrize("steps", [2, 7])
 def test_the_meta_gradient_equals_finite_differences(case, normalisation, steps):
-    learner = fewshot.MAML(case[0], inner_steps=steps, inner_lr=0.02, normalisation=normalisation)
+    learner = fewshot.MAML(case[0], inner_steps=steps, inner_lr=0.02, normalisation=normalisation).eval()
     assert_matches_finite_differences(learner, case[1])
 
 
@@ -164,3 +164,48 @@ def test_an_optimiser_with_state_plugs_into_the_loop_and_is_differentiated_throu
         adam.step()
     assert_close(learner.adapt(*episode[:2])(episode.query_x), stock(episode.query_x))
     assert_matches_finite_differences(learner, episode)
+
+
+def test_a_head_of_any_width_is_stock_sgd_on_a_layer_of_zeros():
+    body, (x, y, queries, _) = (
+        fewshot.MLP(40, hidden=[7]).double(),
+        double(datamodules.Subspace(ways=9, shots=2).episode("val", 0)),
+    )
+    stock, head = copy.deepcopy(body), torch.zeros(9, 7, dtype=torch.float64, requires_grad=True)
+
+    def logits(inputs):
+        return nn.functional.normalize(stock(inputs) - stock(x).mean(0)) @ head.T
+
+    sgd = torch.optim.SGD([{"params": stock.parameters()}, {"params": head, "lr": 4.0 * 9}], 0.1)
+    learner = fewshot.MAML(body, any_ways=True, head_scale=4.0, inner_steps=3, inner_lr=0.1)
+    for predict in learner.adapt_steps(x, y):
+        assert_close(predict(queries), logits(queries))
+        sgd.zero_grad()
+        nn.functional.cross_entropy(logits(x), y).backward()
+        sgd.step()
+
+
+@pytest.mark.parametrize("method", [fewshot.MAML, fewshot.MetaSGD, fewshot.MAMLPlusPlus, fewshot.ANIL])
+def test_it_has_the_gradient_of_finite_differences(method):
+    assert_matches_finite_differences(
+        method(conv(), any_ways=True, inner_steps=7).double(), double(Patterns().episode("val", 0))
+    )
+
+
+@pytest.mark.parametrize(
+    "method", [fewshot.FOMAML, fewshot.Joint, fewshot.LSTMMetaLearner, fewshot.Reptile, fewshot.MetaSGD]
+)
+def test_with_only_that_head_adapting_every_method_is_the_same(method):
+    network, (x, y, queries, _) = conv(), Patterns(ways=7).episode("val", 0)
+    found, expected = (m(network, any_ways=True, inner_steps=3, adapted=["head.*"]) for m in (method, fewshot.ANIL))
+    assert_close(found.adapt(x, y)(queries), expected.adapt(x, y)(queries))
+
+
+def test_under_running_training_stores_the_mean_of_the_support_sets_statistics():
+    learner, data = fewshot.MAML(conv(3), normalisation="running", lr=0.0), Patterns(tasks_per_step=2)
+    with pytest.raises(fewshot.InputError, match="never been estimated"):
+        trainer().test(learner, data)
+    trainer(1).fit(learner, data)
+    block = learner.network.blocks[0]
+    maps = block.conv(torch.cat([data.episode("train", i).support_x for i in range(2)]))
+    assert_close(block.norm.running_mean, 0.1 * maps.mean((0, 2, 3)))
