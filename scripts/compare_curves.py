@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from benchmarks import peers
+from benchmarks.workloads import FIXED_HEAD
 from lightning import Callback, Trainer
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -83,6 +84,7 @@ def curves(preset: str, steps: int, precision: str, root: str | None) -> dict[st
     options += f" --trainer.precision {precision}"
     if preset.rpartition("-")[2] in ("maml", "fomaml", "reptile"):
         options += " --model.normalisation transductive"  # As the peers are.
+        options += f" {FIXED_HEAD}" * preset.startswith("omniglot")
     data = ["--data.root", root] if root else []
     configure_process()  # Each time, because importing a peer undoes part of it.
     with tempfile.TemporaryDirectory() as run:

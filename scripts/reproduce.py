@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from results.page import RESULTS, write_page
-from results.rows import ROWS, Row
+from results.rows import HEAD_ONLY, ROWS, Row
 
 from datamodules import InputError
 from fewshot import configure_process
@@ -22,7 +22,7 @@ def fewshot(*arguments: object) -> None:
 def train(row: Row, seed: int, runs: Path, data: list[object]) -> Path:
     """The row's run folder, once it and any run that it starts from have finished."""
     start = ["--init_from", train(ROWS[row.start_from], seed, runs, data)] if row.start_from else []
-    run = runs / f"{row.preset}-seed{seed}"
+    run = runs / f"{row.name}-seed{seed}"
     folder, steps = RunFolder(run), row.settings()["trainer.max_steps"]
     # `fit` would extend a shorter run, whose schedule and test results are not this row's.
     if folder.last.exists() and (found := folder.read_config()["trainer"]["max_steps"]) != steps:
@@ -36,15 +36,22 @@ def reproduce(row: Row, runs: Path, root: Path | None) -> None:
     for seed in range(row.seeds):
         run = train(row, seed, runs, data)
         for ways, shots in row.tests:
-            tested = run / "results" / row.file_name(ways, shots, seed)
-            if not tested.exists():
-                size = [*(["--data.ways", ways] if ways else []), "--data.shots", shots]
-                fewshot("test", "--run_dir", run, *data, *size, *row.test_options.split(), "--output", tested)
-            result = read_result(tested)
-            # Four digits keep a committed file small. The summaries were computed before rounding.
-            for values in result["per_episode"].values():
-                values[:] = [value and float(f"{value:.4g}") for value in values]
-            write_result(RESULTS / tested.name, result)
+            size = [*(["--data.ways", ways] if ways else []), "--data.shots", shots]
+            options, name = [*data, *size, *row.test_options.split()], row.file_name(ways, shots, seed)
+            publish(run, name, options)
+            if row.head_only and ways == 5:
+                publish(run, f"{HEAD_ONLY}/{name}", [*options, "--model.adapted", "[head.*]"])
+
+
+def publish(run: Path, name: str, options: list[object]) -> None:
+    """Test the run, unless it has been, and copy the result into the docs."""
+    if not (tested := run / "results" / name).exists():
+        fewshot("test", "--run_dir", run, *options, "--output", tested)
+    result = read_result(tested)
+    # Four digits keep a committed file small. The summaries were computed before rounding.
+    for values in result["per_episode"].values():
+        values[:] = [value and float(f"{value:.4g}") for value in values]
+    write_result(RESULTS / name, result)
 
 
 def main() -> None:

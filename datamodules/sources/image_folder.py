@@ -75,7 +75,7 @@ class ImageFolder(EpisodicDataModule):
     def load(self, split: Split) -> ClassTasks:
         images, rows = self._images
         augment = Augment(crop=0.7, flip=True, jitter=0.2) if self.augment and split == "train" else None
-        classes = {name: rows[name] for name in self._classes[split]}
+        classes = {name: rows[name] for name in self._names(split)}
         for name in (name for name in classes if not len(rows[name])):
             raise InputError(f"Every image of the class {name!r} stands in another class too. Remove one of the two.")
         return ClassTasks(images.items, classes, images.digest, augment)
@@ -85,14 +85,17 @@ class ImageFolder(EpisodicDataModule):
         folders = {_SPLIT_FOLDERS.get(path.name.lower()): path for path in visible(self.root, "*/")}
         return folders if "train" in folders and folders.keys() & {"val", "test"} else {}
 
+    def _names(self, split: Split) -> list[str]:
+        return list(self._classes[split]) if self._split_folders else self.splitter(self._classes[None], split)
+
     @cached_property
-    def _classes(self) -> dict[Split, dict[str, list[Path]]]:
+    def _classes(self) -> dict[Split | None, dict[str, list[Path]]]:
+        """The files of each class, by split folder, or under `None` where there are none."""
         if not (folders := self._split_folders):
-            files = class_folders(self.root)
-            return {split: {name: files[name] for name in self.splitter(files, split)} for split in SPLITS}
+            return {None: class_folders(self.root)}
         for missing in sorted(set(SPLITS) - folders.keys()):
             raise InputError(f"{self.root} has split folders, but no {missing}/. Give it classes of its own.")
-        classes = {split: class_folders(folders[split]) for split in SPLITS}
+        classes: dict[Split | None, dict[str, list[Path]]] = {split: class_folders(folders[split]) for split in SPLITS}
         for a, b in combinations(SPLITS, 2):
             if shared := set(map(folded, classes[a])) & set(map(folded, classes[b])):
                 raise InputError(
@@ -105,7 +108,7 @@ class ImageFolder(EpisodicDataModule):
     @cached_property
     def _images(self) -> tuple[CachedImages, dict[str, Ids]]:
         """All splits are decoded together, because a duplicate can only be seen across them."""
-        named = sorted({(name, path) for part in self._classes.values() for name in part for path in part[name]})
+        named = sorted((name, path) for part in self._classes.values() for name in part for path in part[name])
         labels, paths = [name for name, _ in named], [path for _, path in named]
         cache_name = f"folder-{self.format.size}x{self.format.channels}{'-inverted' * self.format.invert}"
         images = cached_images(cache_name, self.root, paths, lambda: (labels, map(self.format.read, paths)))

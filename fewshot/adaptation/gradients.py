@@ -25,7 +25,8 @@ def gradients_and_loss(loss: Loss, inputs: Sequence[Tensor], count: int, *, diff
     # Plain autograd accepts every module, where torch.func does not.
     with torch.inference_mode(False), torch.enable_grad():
         inputs = [x.clone() if x.is_inference() else x for x in inputs]
-        variables = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs[:count]]
+        # Through views, or an input that was computed from another would add to that one's partial derivative.
+        variables = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs[:count]]
         value = loss(*variables, *inputs[count:])
         found = torch.autograd.grad(value, variables, create_graph=differentiable, materialize_grads=True)
     return *found, value if differentiable else value.detach()

@@ -91,7 +91,7 @@ def _base(command: str, options: Sequence[str]) -> Config:
     known = early.parse_known_args(options)[0]
     # A run's config.yaml is whole, and only notes its preset, which may have changed since.
     configs = [config for config in map(config_of, known.config or ()) if "model" not in flatten(config)]
-    if len(named := {known.preset, *(config.get("preset") for config in configs)} - {None}) > 1:
+    if len(named := {str(name) for name in (known.preset, *(c.get("preset") for c in configs)) if name}) > 1:
         raise InputError(f"Name one preset, and not {' and '.join(sorted(named))}.")
     if named:
         return presets.settings(named.pop())

@@ -76,7 +76,7 @@ class Spy(TorchFunctionMode):
         def noted_forward(*args: Any) -> Any:
             inputs = tuple(x for x in args if not isinstance(x, FunctionCtx))
             key = function, self._named(function), *(getattr(x, "requires_grad", None) for x in inputs)
-            self._calls.setdefault(key, Call(key[1], function.apply, (inputs, {}), not self._layers))
+            self._calls.setdefault(key, Call(str(key[1]), function.apply, (inputs, {}), not self._layers))
             return forward(*args)
 
         def noted_backward(*args: Any) -> Any:

@@ -242,8 +242,6 @@ class MetaLearner(Recorded, LightningModule):
 
     def configure_optimizers(self) -> Any:
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        if not weights:
-            raise InputError(f"{type(self).__name__} has no weight to train. Unfreeze the network.")
         # Decay would pull biases, scales and learned rates towards values with no meaning.
         layers = (w for name, w in self.named_parameters() if name.startswith("network.") or ".weight" in name)
         optimizer = self.outer_loop.build(weights, self.lr, decayed=[w for w in layers if w.ndim > 1])

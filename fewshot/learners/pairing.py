@@ -30,6 +30,8 @@ def check_pairing(learner: Any, data: EpisodicDataModule, stage: str) -> None:
         raise InputError(f"{name} trains on {needs} --data.supervised_batch.")
     if any(map(is_lazy, learner.parameters())):
         raise InputError("The network has lazy layers. Run it once on an input, before it is given to a learner.")
+    if stage == "fit" and not any(weight.requires_grad for weight in learner.parameters()):
+        raise InputError(f"{name} has no weight to train. Unfreeze the network.")
     will_estimate = learner.shared_embedding() or (stage == "fit" and learner.estimates_statistics)
     if learner.kept.wish or (learner.normalisation == "running" and not will_estimate):
         require_running_statistics(learner.network)

@@ -147,7 +147,7 @@ def _take_other_source(run: StoredRun, protocol: Protocol, split: Split, typed: 
             whole.splitter, protocol.data = replace(whole.splitter, all_but=known.__contains__), whole
             protocol.remarks += [
                 f"Left out {len(known)} of the {len(everything.classes)} classes, "
-                f"such as {min(known, default='')!r}: the run has trained or validated on their names or their examples."
+                f"such as {min(known, default='')!r}: the run has seen their names or their examples."
             ] * bool(known)
     if "data" not in protocol.changes:
         protocol.changes["root"] = None, protocol.data.tasks(split).fingerprint[:8]

@@ -58,9 +58,10 @@ def init_from(learner: MetaLearner, source: str | Path | Mapping[str, Any]) -> M
     if is_run:
         _require_same_architecture(stored, learner, name)
     places = _places(tensors, {key: x for key, x in own.items() if not (is_run and key.startswith("head."))})
-    if not any(own[key].is_floating_point() for key in places):
+    # Any two norm layers of one width would match, so a matrix or a filter must.
+    if not any(own[key].ndim > 1 for key in places):
         raise InputError(
-            f"The network in {name} differs from this one: no tensor has the same name and shape. It starts with "
+            f"The network in {name} differs from this one: no weight has the same name and shape. It starts with "
             f"{next(iter(tensors), 'no tensor')}, and this one with {next(iter(own), 'none')}. "
             "Set --model.network to match."
         )
@@ -102,7 +103,7 @@ def _safetensors(path: Path) -> Mapping[str, Tensor]:
 
 def _tensors(stored: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]:
     """Every named tensor, at any depth. An optimiser's state goes by number, and is passed over."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, value in stored.items():
         if isinstance(key, str) and isinstance(value, Tensor | Mapping):
             found |= {prefix + key: value} if isinstance(value, Tensor) else _tensors(value, f"{prefix}{key}.")

@@ -12,6 +12,11 @@ class Workload(NamedTuple):
 # The peers' batch norm is transductive, so the MAML rows ask for that too.
 _MAML = "--model.optimizer adam --trainer.gradient_clip_val null"
 _CONVOLUTIONAL = "--model.normalisation transductive --model.network.head_std null"
+# The peers have a head of fixed size, and the papers' small network.
+FIXED_HEAD = (
+    "--model.any_ways false --model.network.strided true --data.train_ways 5 --data.augment false "
+    "--model.weight_decay 0 --model.warmup 0"
+)
 WORKLOADS = {
     "sinusoid-maml": Workload(
         f"{_MAML} --data.tasks_per_step 25 --data.train_queries 10 --model.inner_steps 1",
@@ -19,8 +24,8 @@ WORKLOADS = {
         100,
     ),
     "omniglot-maml": Workload(
-        f"{_MAML} {_CONVOLUTIONAL} --data.tasks_per_step 32 --data.train_shots 1 --data.train_queries 1 "
-        "--data.augment false --model.inner_steps 1",
+        f"{_MAML} {_CONVOLUTIONAL} {FIXED_HEAD} --data.tasks_per_step 32 --data.train_shots 1 "
+        "--data.train_queries 1 --model.inner_steps 1 --model.inner_lr 0.4",
         ("learn2learn", "vmap"),
         4,
     ),
@@ -41,6 +46,7 @@ WORKLOADS = {
         1,
     ),
     "omniglot-reptile": Workload(
+        f"{FIXED_HEAD} --model.normalisation support "
         "--data.tasks_per_step 5 --data.train_shots 10 --model.inner_steps 5 --model.inner_batch 10 "
         "--model.inner_optimizer adam --model.inner_lr 0.003 --model.optimizer sgd --model.lr 1",
         ("plain loop",),

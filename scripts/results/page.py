@@ -10,7 +10,7 @@ from matplotlib.ticker import FormatStrFormatter
 
 from fewshot.reports.results import Result, read_result
 from fewshot.reports.tabulate import markdown
-from results.rows import PUBLISHED, ROWS, Row
+from results.rows import HEAD_ONLY, PUBLISHED, ROWS, Row
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS, PAGE = DOCS / "results", DOCS / "results.md"
@@ -26,7 +26,7 @@ def _results(row: Row) -> list[Result]:
 
 def _cost(row: Row, results: list[Result]) -> list[str]:
     """The steps, the time on its hardware, and the command."""
-    training, paper = results[0]["training"], PUBLISHED.get(row.preset)
+    training, paper = results[0]["training"], PUBLISHED.get(f"{row.data}-{row.method}")
     steps = f"{training['steps']:,}" + (f" ({paper.steps or 'not stated'})" if paper else "")
     minutes = f"{statistics.median(result['training']['seconds'] for result in results) / 60:.1f}"
     options = row._replace(bfloat16="trainer.precision" in training["settings"]).fit_options()
@@ -37,23 +37,30 @@ def _cost(row: Row, results: list[Result]) -> list[str]:
     return [steps, f"{minutes} min, {training['hardware']}", " ".join(options)]
 
 
+def _head_only(row: Row, result: Result) -> str:
+    path = RESULTS / HEAD_ONLY / row.file_name(result["ways"], result["shots"])
+    return f"{100 * read_result(path)['accuracy']['mean']:.2f}" if path.exists() else ""
+
+
 def _classification(data: str) -> str:
     lines = []
     for row in (row for row in ROWS.values() if row.data == data):
-        results, paper = _results(row), PUBLISHED.get(row.preset)
+        results, paper = _results(row), PUBLISHED.get(f"{row.data}-{row.method}")
         for result in results:
             accuracy, first = result["accuracy"], result is results[0]
             figure = paper.accuracy.get((result["ways"], result["shots"])) if paper else None
             lines.append(
                 [
-                    (row.method + ", pre-trained" * bool(row.start_from)) * first,
+                    (row.method + ", pre-trained" * bool(row.start_from) + ", as in its paper" * bool(row.paper))
+                    * first,
                     f"{result['ways']}-way {result['shots']}-shot{' †' if row.test_options else ''}",
                     f"{100 * accuracy['mean']:.2f} ± {100 * accuracy['ci95']:.2f}, {_YES_NO[result['transductive']]}",
+                    _head_only(row, result),
                     f"{figure}, {_YES_NO[paper.transductive]}" if paper and figure else "",
                     *(_cost(row, results) if first else [""] * 3),
                 ]
             )
-    return markdown(["Method", "Task", "Accuracy (%)", "Published", "Steps (the paper's)", *_COST], lines)
+    return markdown(["Method", "Task", "Accuracy (%)", "Head alone", "Published", "Steps (the paper's)", *_COST], lines)
 
 
 def _over_seeds(values: list[float]) -> str:
@@ -90,7 +97,7 @@ def accuracy_against_time() -> Figure:
     methods = list(dict.fromkeys(row.method for row in ROWS.values()))
     figure = Figure(figsize=(7 * len(TITLES), 4.2), layout="constrained")
     for axes, (data, title) in zip(figure.subplots(1, len(TITLES)), TITLES.items(), strict=True):
-        for row in (row for row in ROWS.values() if row.data == data and row.method != "joint"):
+        for row in (row for row in ROWS.values() if row.data == data and row.method != "joint" and not row.paper):
             for result in _results(row)[:1]:
                 training = result["training"]
                 before = training["pretraining"]["seconds"] if training["pretraining"] else 0

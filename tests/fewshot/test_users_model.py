@@ -120,7 +120,7 @@ def test_init_from_copies_what_matches_and_reports_the_rest(form, tmp_path):
     matched = fewshot.init_from(learner, source)
     assert matched.fresh == ["3.weight", "3.bias"] and len(matched.unused) >= 2 and "3.weight, 3.bias" in str(matched)
     assert_close(learner.network[:3].state_dict(), {name: x for name, x in theirs.items() if name[0] != "3"})
-    with pytest.raises(fewshot.InputError, match="no tensor has the same name and shape"):
+    with pytest.raises(fewshot.InputError, match="no weight has the same name and shape"):
         fewshot.init_from(fewshot.ProtoNet(conv()), source)
 
 

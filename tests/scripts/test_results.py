@@ -30,10 +30,12 @@ def test_each_row_has_results_of_its_present_settings(script):
         for size in row.tests
         for seed in range(row.seeds)
     }
-    assert {path.name for path in script.RESULTS.iterdir()} == rows.keys()
+    assert {path.name for path in script.RESULTS.glob("*.json")} == rows.keys()
     for name, row in rows.items():
         result = read_result(script.RESULTS / name)
-        assert result["training"]["finished"] and result["episodes"] >= 600 and not result["transductive"], name
+        assert (
+            result["training"]["finished"] and result["episodes"] >= 600 and (row.paper or not result["transductive"])
+        ), name
         assert {key: result["training"]["settings"].get(key) for key in row.settings()} == row.settings(), name
 
 
