@@ -22,6 +22,8 @@ part/omniglot-any-ways:
     lr: 0.008
     warmup: 0.02
     weight_decay: 0.05
+    # Tasks of this size run faster one by one.
+    tasks_per_chunk: 1
 
 part/omniglot-muon:
   model: {optimizer: muon, lr: 0.005}
@@ -57,7 +59,7 @@ omniglot-incontext:
   trainer: {max_steps: 6000, val_check_interval: 1000}
 omniglot-maml:
   extends: [part/omniglot-any-ways]
-  trainer: {max_steps: 3600, val_check_interval: 900}
+  trainer: {max_steps: 4200, val_check_interval: 1400}
 omniglot-fomaml:
   extends: [part/omniglot-gradient, part/omniglot-muon]
   model: {inner_lr: 0.05, inner_steps: 3, eval_inner_steps: 5}
