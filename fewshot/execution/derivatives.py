@@ -131,6 +131,7 @@ def _judge(function: Function, point: list[Tensor], steps: Sequence[float]) -> V
         trials.append((((up - down) / (2 * step) - slope).div(scale).item(), error, expected))
     # Rounding differs from step to step. An error that two steps agree on is autograd's.
     pairs = list(combinations([trial for trial in trials if abs(trial[0]) < 0.01], 2))
-    chosen = any(abs(a - b) < abs(a) / 10 for (a, *_), (b, *_) in pairs) and min(abs(t[0]) for t in trials) > 1e-7
+    agreed = any(abs(a - b) < abs(a) * (0.1 if abs(a) > 1e-3 else 0.003) for (a, *_), (b, *_) in pairs)
+    chosen = agreed and min(abs(trial[0]) for trial in trials) > 1e-7
     wrong = any(distance(a, b) < error / 10 for (_, error, a), (_, _, b) in pairs)
     return "wrong" if wrong and not chosen else "unknown"
