@@ -109,7 +109,7 @@ def _judge(function: Function, point: list[Tensor], steps: Sequence[float]) -> V
         for y in outputs[len(mixes) :]:
             size = y.detach().abs().mean() + 1e-30
             mixes.append((torch.randn_like(y) / size, torch.randn_like(y) / size**2))
-        value = torch.stack([((a + b * y) * y).sum() for (a, b), y in zip(mixes, outputs, strict=True)]).sum()
+        value = torch.stack([((a + b * y) * y).double().sum() for (a, b), y in zip(mixes, outputs, strict=True)]).sum()
         return value.detach(), torch.autograd.grad(value, at, create_graph=twice, materialize_grads=True)
 
     _, gradient = value_and_gradient(point, twice=True)

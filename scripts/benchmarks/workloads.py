@@ -15,7 +15,7 @@ _CONVOLUTIONAL = "--model.normalisation transductive --model.network.head_std nu
 # The peers have a head of fixed size, and the papers' small network.
 FIXED_HEAD = (
     "--model.any_ways false --model.network.strided true --data.train_ways 5 --data.augment false "
-    "--model.weight_decay 0 --model.warmup 0"
+    "--model.weight_decay 0 --model.warmup 0 --model.tasks_per_chunk null"
 )
 WORKLOADS = {
     "sinusoid-maml": Workload(
