@@ -34,7 +34,7 @@ def training(name: str, options: Any) -> list[dict[str, Any]]:
     learner, data = first_step(name, options.root, "--model.compile", "false")
     flops = contenders.step_flops(learner, data)
     with tempfile.NamedTemporaryFile() as saved:
-        learner.trainer = learner._fit = None
+        learner.trainer = learner.fit_state = None
         torch.save((learner, [data.train_dataloader()[i].episodes for i in range(4)]), saved.name)
         field = {"fewshot": Contender(run_ours, name, options.root)}
         if options.compiled:

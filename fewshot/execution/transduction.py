@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from datamodules import Episode
+from datamodules import Batch, Episode
 from datamodules.sampling import nested
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.gradients import seeded
@@ -31,7 +31,14 @@ def mixes_rows(function: Predictor, x: Nested) -> bool:
     return False
 
 
-def mixes_queries(learner: Any, episodes: Episode, ways: int | None, objective: str | None) -> bool:
+def note_transduction(learner: Any, episodes: Episode, batch: Batch) -> bool:
+    """Measure a `MetaLearner`, and have it remember any mixing that `normalisation` does not explain."""
+    mixes = _mixes_queries(learner, episodes, batch.ways, batch.objective)
+    learner.history.transductive |= mixes and not learner.transductive
+    return mixes
+
+
+def _mixes_queries(learner: Any, episodes: Episode, ways: int | None, objective: str | None) -> bool:
     """Whether the learner, as it evaluates, lets queries inform each other in any of these stacked episodes.
 
     A network mixes whatever it is given, so a few examples show it. A user's own method may do so only on some

@@ -9,27 +9,23 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from datamodules import Batch, Episode, EpisodicDataModule, InputError
-from datamodules.base import STEPS_PER_EPOCH
 from datamodules.errors import require_at_least, require_one_of
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.forward import Conditioned
-from fewshot.adaptation.normalisation import NORMALISATIONS, Normalisation, norm_layers, pretrained_norms
+from fewshot.adaptation.normalisation import NORMALISATIONS, Normalisation, norm_layers
 from fewshot.adaptation.objectives import Direction, Objective, ObjectiveName, objective_named, undeclared
 from fewshot.adaptation.task import Outcome, Predictor, Weights, current_settings
 from fewshot.execution.choice import Wishes
-from fewshot.execution.diagnosis import DivergedError
 from fewshot.execution.plan import Plan
-from fewshot.execution.transduction import mixes_queries
 from fewshot.learners.footprint import Footprint
 from fewshot.learners.hooks import essential, keep_essential_hooks
-from fewshot.learners.pairing import check_pairing
+from fewshot.learners.pairing import check_pairing, prepare
 from fewshot.learners.statistics import KeptStatistics
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import Recorded, describe
 from fewshot.training import checkpoints
 from fewshot.training.evaluation import Evaluator
 from fewshot.training.fitting import Fit
-from fewshot.training.leaks import Seen
 from fewshot.training.optimisation import Choice, OuterLoop
 from fewshot.training.reporting import report
 from fewshot.training.scores import Scores, as_metrics
@@ -68,6 +64,9 @@ class MetaLearner(Recorded, LightningModule):
     directions: ClassVar[Mapping[str, Direction]] = {}
     #: The fraction of training done, for losses that anneal.
     progress: Tensor
+    #: These exist only while the Trainer fits, or evaluates.
+    fit_state: Fit
+    evaluator: Evaluator
 
     def __init__(
         self,
@@ -107,9 +106,6 @@ class MetaLearner(Recorded, LightningModule):
         self.scores: Scores | None = None
         #: How the training data's files became inputs.
         self.preprocessing: dict[str, Any] | None = None
-        self._fit: Fit | None = None
-        self._evaluator: Evaluator | None = None
-        self._validation_plan: Plan | None = None
 
     def __init_subclass__(cls) -> None:
         keep_essential_hooks(cls, MetaLearner)
@@ -201,14 +197,7 @@ class MetaLearner(Recorded, LightningModule):
 
     def settle_statistics(self) -> None:
         """Decide anew which layers keep their statistics, as after loading other weights into the network."""
-        pretrained = self.history.pretrained_norms
-        self.kept.settle(
-            self.network, self.normalisation, pretrained_norms(self.network) if pretrained is None else pretrained
-        )
-
-    def _note_mixing(self, measured: bool) -> None:
-        """What `normalisation` accounts for is not remembered, since that option may change."""
-        self.history.transductive |= measured and not self.transductive
+        self.kept.settle(self.network, self.normalisation, self.history.pretrained_norms)
 
     # Before the first step.
 
@@ -217,22 +206,11 @@ class MetaLearner(Recorded, LightningModule):
         if self.trainer.precision in ("16-mixed", "16-true", "bf16-true"):
             raise InputError("Inner updates need float32. For reduced precision, use bf16-mixed.")
         data = getattr(self.trainer, "datamodule", None)
-        self.prepare(data := data if isinstance(data, EpisodicDataModule) else None, stage)
+        prepare(self, data := data if isinstance(data, EpisodicDataModule) else None, stage)
         if data:
             self.check(data, stage)
         if not self.hparams:
             self.save_hyperparameters(flatten(describe(self), "model") | {"model.lr": self.lr})
-
-    def prepare(self, data: EpisodicDataModule | None, stage: str) -> None:
-        """Take note of what is about to be trained, and on what."""
-        if stage == "fit" and self.history.pretrained_norms is None:
-            self.history.pretrained_norms = pretrained_norms(self.network)
-        if stage == "fit":
-            checkpoints.forget_altered_network(self)
-        if stage == "fit" and data:
-            self.preprocessing, self.history.objective = data.preprocessing(), data.objective
-            self.history.seen.add(Seen.of(data))
-        self.settle_statistics()
 
     def check(self, data: EpisodicDataModule, stage: str) -> None:
         """Raise `InputError` if this learner cannot run that Trainer stage on that data."""
@@ -241,11 +219,7 @@ class MetaLearner(Recorded, LightningModule):
     # Training.
 
     def configure_optimizers(self) -> Any:
-        weights = [weight for weight in self.parameters() if weight.requires_grad]
-        # Decay would pull biases, scales and learned rates towards values with no meaning.
-        layers = (w for name, w in self.named_parameters() if name.startswith("network.") or ".weight" in name)
-        optimizer = self.outer_loop.build(weights, self.lr, decayed=[w for w in layers if w.ndim > 1])
-        return self.outer_loop.configure(optimizer, lambda: _validation_interval(self.trainer))
+        return self.outer_loop.configure(self, self.lr)
 
     @essential
     def on_fit_start(self) -> None:
@@ -254,52 +228,29 @@ class MetaLearner(Recorded, LightningModule):
 
     @essential
     def on_train_start(self) -> None:
-        self._fit = Fit(self, self.training_outcome, self.wishes, self.plan if self.trainer.ckpt_path else None)
-        self.kept.hold()
-        self._start_epoch()  # A resumed epoch does not start again.
+        self.fit_state = Fit(self)
 
     @essential
     def on_train_epoch_start(self) -> None:
-        self._start_epoch()
-
-    def _start_epoch(self) -> None:
-        assert self._fit
-        self.kept.put_back()
-        self._fit.count_steps()
-        self.outer_loop.set_rates(self.trainer, self._fit.steps)
+        self.fit_state.start_epoch()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        assert self._fit
-        batch.drawn, first = batch.episodes.to(*self.placement), self._fit.gradient is None
-        self.progress.fill_(self.global_step / self._fit.steps)
-        loss = self._fit.loss(batch)
-        assert self._fit.gradient
-        if first:
-            self.plan, self.history.objective = self._fit.gradient.plan, batch.objective
-            if not self.supervised:
-                self._note_mixing(mixes_queries(self, batch.episodes.select(slice(1)), batch.ways, batch.objective))
-        return loss
+        return self.fit_state.loss(batch)
 
     @essential
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        assert self._fit
-        self._fit.before_update(optimizer)
+        self.fit_state.before_update(optimizer)
 
     def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        """Lightning declines to clip for a fused optimiser, fearing loss scaling, which is never used here."""
-        if limit := self.trainer.gradient_clip_val:
-            by_value = self.trainer.gradient_clip_algorithm == "value"
-            (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(self.parameters(), limit)
+        self.fit_state.clip()
 
     @essential
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        assert self._fit
-        self._fit.log()
-        self.outer_loop.set_rates(self.trainer, self._fit.steps)
+        self.fit_state.after_batch()
 
     @essential
     def on_train_end(self) -> None:
-        self._fit = self._validation_plan = None  # Compiled code cannot be copied or pickled with the learner.
+        del self.fit_state  # Compiled code cannot be copied or pickled with the learner.
 
     @essential
     def on_fit_end(self) -> None:
@@ -310,24 +261,19 @@ class MetaLearner(Recorded, LightningModule):
 
     @essential
     def on_validation_start(self) -> None:
-        self._evaluator = Evaluator(self, self.trainer.state.fn == "fit", self._validation_plan)
+        self.evaluator = Evaluator(self, getattr(self, "fit_state", None) if self.trainer.state.fn == "fit" else None)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        assert self._evaluator
-        self._evaluator.score(batch)
+        self.evaluator.score(batch)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The (tasks, queries, …) predictions of a batch of test episodes, after adapting."""
-        assert self._evaluator
-        return self._evaluator.predict(batch)
+        return self.evaluator.predict(batch)
 
     @essential
     def on_validation_epoch_end(self) -> None:
-        assert self._evaluator
-        evaluator, self._evaluator = self._evaluator, None
-        self.scores = evaluator.finish()
-        self._note_mixing(bool(evaluator.transductive))
-        self._validation_plan = evaluator.plan if self.trainer.state.fn == "fit" else None
+        self.scores = self.evaluator.finish()
+        del self.evaluator  # It holds the features of a whole split.
         report(self, "test" if self.trainer.testing else "val", self.scores.scalars())
 
     on_test_start = on_predict_start = on_validation_start
@@ -338,10 +284,6 @@ class MetaLearner(Recorded, LightningModule):
 
     @essential
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not all(weight.isfinite().all() for weight in self.parameters()) or any(
-            b.isnan().any() for b in self.buffers()
-        ):
-            raise DivergedError(self.global_step)
         checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | checkpoints.record_of(self)
 
     @essential
@@ -361,21 +303,5 @@ class MetaLearner(Recorded, LightningModule):
         **changes: Any,
     ) -> Self:
         """The stored learner with its settings, but for `changes`. It loads tensors and primitives only."""
-        source = Path(checkpoint_path) if isinstance(checkpoint_path, str) else checkpoint_path
-        checkpoint = checkpoints.read_checkpoint(source)
-        recipe = checkpoint["fewshot"]["model"]
-        # A base class stands for whichever method was stored.
-        abstract = cls.__module__.startswith("fewshot.learners")
-        recipe = {"class_path": recipe["class_path"] if abstract else cls, "init_args": recipe["init_args"] | changes}
-        learner = checkpoints.restore(
-            checkpoint,
-            recipe,
-            [*trust, cls.__module__] if cls.__module__.split(".")[0] != "fewshot" else trust,
-            strict is not False,
-        )
+        learner = checkpoints.load_as(cls, checkpoint_path, trust, strict is not False, changes)
         return learner.to(map_location) if isinstance(map_location, str | torch.device) else learner
-
-
-def _validation_interval(trainer: Any) -> int:
-    interval = trainer.val_check_interval
-    return interval if isinstance(interval, int) else STEPS_PER_EPOCH

@@ -1,4 +1,4 @@
-"""Finding out before the first step that a learner does not suit its data."""
+"""Introducing a learner to its data, and finding out before the first step if they do not suit each other."""
 
 import warnings
 from functools import partial
@@ -10,14 +10,27 @@ from torch.nn.parameter import is_lazy
 from datamodules import ClassTasks, Episode, EpisodicDataModule, InputError, Split
 from datamodules.sampling.loader import require_every_class
 from datamodules.sampling.nested import tensors
-from fewshot.adaptation.normalisation import require_running_statistics
+from fewshot.adaptation.normalisation import pretrained_norms, require_running_statistics
 from fewshot.adaptation.objectives import objective_named
 from fewshot.adaptation.task import running
 from fewshot.execution.probing import on_either, probing
 from fewshot.learners.footprint import check_memory
 from fewshot.recipes.blame import is_stock
+from fewshot.training.checkpoints import forget_altered_network
 from fewshot.training.evaluation import no_graph
 from fewshot.training.leaks import LeakError, Seen
+
+
+def prepare(learner: Any, data: EpisodicDataModule | None, stage: str) -> None:
+    """Have a `MetaLearner` take note of what it is about to train, and on what."""
+    if stage == "fit":
+        forget_altered_network(learner)
+        if learner.history.pretrained_norms is None:
+            learner.history.pretrained_norms = pretrained_norms(learner.network)
+        if data:
+            learner.preprocessing, learner.history.objective = data.preprocessing(), data.objective
+            learner.history.seen.add(Seen.of(data))
+    learner.settle_statistics()
 
 
 def check_pairing(learner: Any, data: EpisodicDataModule, stage: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fewshot.adaptation.normalisation import Normalisation, frozen_norms, stored_norms
+from fewshot.adaptation.normalisation import Normalisation, frozen_norms, pretrained_norms, stored_norms
 
 
 @dataclass
@@ -22,7 +22,9 @@ class KeptStatistics:
     layers: list[Any] = field(default_factory=list)
     _held: list[dict[str, Tensor]] = field(default_factory=list)
 
-    def settle(self, network: nn.Module, normalisation: Normalisation, pretrained: Collection[str]) -> None:
+    def settle(self, network: nn.Module, normalisation: Normalisation, pretrained: Collection[str] | None) -> None:
+        """`pretrained` is what was found when the learner first trained, if it has."""
+        pretrained = pretrained_norms(network) if pretrained is None else pretrained
         # Only `running` would update a frozen layer, and `transductive` is a wish for the queries' statistics.
         default = {"running": {*pretrained, *frozen_norms(network)}, "support": pretrained}.get(normalisation, ())
         norms = stored_norms(network).items()

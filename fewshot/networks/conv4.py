@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules import InputError
-from datamodules.errors import require_at_least, require_one_of
+from datamodules.errors import require_at_least, require_at_most, require_one_of
 from fewshot.networks.block import ConvBlock
 from fewshot.recipes.recording import Recorded
 
@@ -25,6 +25,7 @@ class Conv4(Recorded, nn.Module):
         head_std: Draw the head's weights from a normal of this deviation instead. 0 starts MAML quickly.
         window: Average the last map over every square of this side, so that features depend less on position.
         norm_epsilon: What batch norm adds to the variance. TensorFlow's is 0.001.
+        dropout: The share of each block's outputs that training drops.
     """
 
     #: The options under which the same weights mean something else, which their shapes may not show.
@@ -41,17 +42,19 @@ class Conv4(Recorded, nn.Module):
         head_std: float | None = None,
         window: int = 1,
         norm_epsilon: float = 1e-5,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         require_at_least(1, filters=filters, outputs=outputs, window=window)
-        require_at_least(0, head_std=head_std)
+        require_at_least(0, head_std=head_std, dropout=dropout)
+        require_at_most(1, dropout=dropout)
         require_at_least(1e-12, norm_epsilon=norm_epsilon)
         require_one_of(("torch", "xavier"), init=init)
         channels, *sides = image_shape(input_shape, smallest=1 if strided else 16)
         height, width = (-(-side // 16) if strided else side // 16 for side in sides)
         if window > min(height, width):
             raise InputError(f"window is {window}, but the last map is only {height}×{width}.")
-        self.average, self.window, self.channels = average, window, filters
+        self.average, self.window, self.channels, self.dropout = average, window, filters, dropout
         self.features = filters if average else filters * (height - window + 1) * (width - window + 1)
         self.blocks = nn.ModuleList(
             ConvBlock(inputs, filters, stride=2 if strided else 1, pool=not strided, epsilon=norm_epsilon)
@@ -72,6 +75,8 @@ class Conv4(Recorded, nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
             x = block(x).relu()
+            if self.dropout:
+                x = F.dropout(x, self.dropout, self.training)
         if self.window > 1:
             x = F.avg_pool2d(x, self.window, stride=1)
         return self.head(x.mean((2, 3)) if self.average else x.flatten(1))

@@ -61,9 +61,8 @@ omniglot-maml:
   extends: [part/omniglot-any-ways]
   trainer: {max_steps: 4200, val_check_interval: 1400}
 omniglot-fomaml:
-  extends: [part/omniglot-gradient, part/omniglot-muon]
-  model: {inner_lr: 0.05, inner_steps: 3, eval_inner_steps: 5}
-  trainer: {max_steps: 3000}
+  extends: [part/omniglot-any-ways]
+  trainer: {max_steps: 3000, val_check_interval: 1000}
 omniglot-metasgd:
   extends: [part/omniglot-gradient, part/omniglot-muon]
   model: {eval_inner_steps: null}
@@ -81,19 +80,10 @@ omniglot-joint:
   model: {eval_inner_steps: 5, lr: 0.0001}
   trainer: {max_steps: 200}
 omniglot-lstm:
-  extends: [part/omniglot-gradient, part/omniglot-muon]
-  data: {tasks_per_step: 4}
-  model: {network: {filters: 32}, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
-  trainer: {max_steps: 2000}
+  extends: [part/omniglot-any-ways]
+  model: {hidden: 8, forget_bias: 7.0}
+  trainer: {max_steps: 600, val_check_interval: 300}
 omniglot-reptile:
-  extends: [part/omniglot-muon]
-  data: {train_shots: 10, train_queries: 0, tasks_per_step: 5, val_episodes: 150}
-  model:
-    network: {strided: true}
-    inner_lr: 0.2
-    inner_steps: 5
-    inner_batch: 10
-    eval_inner_steps: 8
-    eval_inner_batch: 5
-    schedule: linear
-  trainer: {max_steps: 8000, val_check_interval: 1000}
+  extends: [part/omniglot-any-ways]
+  data: {train_ways: 24, train_shots: 5, train_queries: 0}
+  trainer: {max_steps: 1500, val_check_interval: 500}

@@ -73,10 +73,10 @@ part/paper-protonet:
 part/paper-matching:
   extends: [part/paper, method/matching]
   data: {tasks_per_step: 1}
-  model: {lr: 0.0001, temperature: 1.0, network: {class_path: fewshot.Conv4}}
+  model: {lr: 0.0001, temperature: 1.0, network: {class_path: fewshot.Conv4, norm_epsilon: 0.001, dropout: 0.1}}
   trainer: {max_steps: 75000}
   deviations:
-    - No code by the authors was found. The optimiser and the length are those of Ravi and Larochelle's version.
+    - No code by the authors was found. The network, the optimiser and the length are those of Ravi and Larochelle's version.
     - Attention is a softmax over the support set, where that version sums cosines into logits.
 
 part/paper-lstm:

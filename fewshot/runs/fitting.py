@@ -18,6 +18,7 @@ from fewshot import presets
 from fewshot.execution.diagnosis import DivergedError
 from fewshot.learners.base import MetaLearner
 from fewshot.learners.footprint import WeightBudget, check_memory
+from fewshot.learners.pairing import prepare
 from fewshot.recipes.building import build, flatten, weights_to_follow, with_defaults
 from fewshot.runs.checkpoints import AtomicCheckpointIO
 from fewshot.runs.folder import Config, RunFolder
@@ -174,7 +175,7 @@ class Run:
                 raise InputError(f"Nothing is logged as {stopper.monitor!r}. Monitor a name such as val/loss.")
             stopper._check_on_train_epoch_end = False  # Lightning takes an interval of 1 for 1.0, a whole epoch.
         data.setup("fit")
-        learner.prepare(data, "fit")
+        prepare(learner, data, "fit")
         if not self.stored:
             refuse_idle(learner, data, self._chosen())
         if "val" in data.splits("fit"):

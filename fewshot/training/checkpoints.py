@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from datamodules import InputError
+from fewshot.execution.diagnosis import DivergedError
 from fewshot.execution.plan import Plan
 from fewshot.recipes.building import build, weights_to_follow, with_defaults
 from fewshot.recipes.recording import LIVE, Recipe, constructor_parameters, describe
@@ -40,7 +41,9 @@ class History:
 
 
 def record_of(learner: Any) -> dict[str, Any]:
-    """A `MetaLearner` as primitives."""
+    """A `MetaLearner` as primitives. One that has diverged is refused, so that it replaces no sound checkpoint."""
+    if not all(x.isfinite().all() for x in learner.parameters()) or any(x.isnan().any() for x in learner.buffers()):
+        raise DivergedError(learner.global_step)
     return asdict(learner.history) | {
         "format": CHECKPOINT_FORMAT,
         "model": describe(learner),
@@ -126,6 +129,17 @@ def read_checkpoint(source: Path | IO[bytes], name: object = None) -> Checkpoint
             "Restore it from a copy, or use the run's other checkpoint."
         ) from error
     raise InputError(f"{name} has format {version}, which needs a newer fewshot. Upgrade the package.")
+
+
+def load_as(
+    cls: type, source: str | Path | IO[bytes], trust: Collection[str], strict: bool, changes: dict[str, Any]
+) -> Any:
+    """A checkpoint's learner as a `cls`, whose module the caller thereby trusts. A base stands for any method."""
+    checkpoint = read_checkpoint(Path(source) if isinstance(source, str) else source)
+    stored, module = checkpoint["fewshot"]["model"], cls.__module__
+    recipe = {"class_path": stored["class_path"] if module.startswith("fewshot.learners") else cls}
+    trust = trust if module.startswith("fewshot.") else [*trust, module]
+    return restore(checkpoint, recipe | {"init_args": stored["init_args"] | changes}, trust, strict)
 
 
 def restore(checkpoint: Checkpoint, recipe: Recipe, trust: Collection[str] | None, strict: bool = True) -> Any:

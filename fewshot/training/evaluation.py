@@ -17,7 +17,8 @@ from fewshot.execution.batching import map_tasks
 from fewshot.execution.choice import choose_map
 from fewshot.execution.plan import Plan
 from fewshot.execution.probing import buffers_restored
-from fewshot.execution.transduction import mixes_queries, mixes_rows
+from fewshot.execution.transduction import mixes_rows, note_transduction
+from fewshot.training.fitting import Fit
 from fewshot.training.scores import Scores
 
 
@@ -44,9 +45,10 @@ class Evaluator:
         transductive: Whether the first episodes' queries informed each other.
     """
 
-    def __init__(self, learner: Any, fitting: bool, plan: Plan | None = None) -> None:
-        self.learner, self.plan = learner, plan
-        self.dense_steps, self.episodes_probed = (3, 1) if fitting else (10, 10)
+    def __init__(self, learner: Any, fit: Fit | None) -> None:
+        self.learner, self.fit = learner, fit
+        self.plan: Plan | None = fit.validation_plan if fit else None
+        self.dense_steps, self.episodes_probed = (3, 1) if learner.trainer.state.fn == "fit" else (10, 10)
         # A subclass that overrides only `adapt` must not be scored by its parent's steps.
         newest = next(cls for cls in type(learner).__mro__ if vars(cls).keys() & {"adapt", "adapt_steps"})
         self._has_steps = "adapt_steps" in vars(newest)
@@ -68,6 +70,8 @@ class Evaluator:
 
     def finish(self) -> Scores:
         """Every process's scores together. All processes must call this."""
+        if self.fit:
+            self.fit.validation_plan = self.plan
         return Scores.gather(self._steps, self._rows)
 
     def _map(self, task: Callable[[Any, Episode], Any], batch: Batch) -> Any:
@@ -85,7 +89,7 @@ class Evaluator:
     def _start(self, batch: Batch) -> None:
         first = batch.drawn.select(slice(self.episodes_probed))
         first = usable(looked_up(first, batch.items) if batch.items else first, *self.learner.placement)
-        self.transductive = mixes_queries(self.learner, first, batch.ways, batch.objective)
+        self.transductive = note_transduction(self.learner, first, batch)
         if batch.items and (embedding := self.learner.shared_embedding()):
             embed = partial(self._embed, embedding)
             # A network that mixes its inputs has no one embedding for each.

@@ -1,47 +1,52 @@
 """The state of one `Trainer.fit`, and what happens around each of its steps."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from datamodules import Batch, Episode
-from fewshot.adaptation.task import Outcome
+from datamodules import Batch
 from fewshot.execution.batching import MetaGradient, add_values, with_gradient
-from fewshot.execution.choice import Wishes, choose_step
+from fewshot.execution.choice import choose_step
 from fewshot.execution.derivatives import check_second_order
 from fewshot.execution.diagnosis import DivergedError, explain
 from fewshot.execution.plan import Plan
+from fewshot.execution.transduction import note_transduction
 from fewshot.training.reporting import PendingMetrics, report, sum_over_processes
 
 
-@dataclass
 class Fit:
-    """Takes each batch's meta-gradient, stores the state that tasks return, and logs.
+    """Takes each batch's meta-gradient, stores the state that tasks return, follows the schedule, and logs.
 
     Attributes:
-        wishes: Asked at the first step, and again whenever a setting changes.
-        resumed: The plan of the checkpoint that this fit continues.
+        learner: A `MetaLearner`.
+        steps: The run's length.
+        gradient: Chosen and checked at the first step, and again whenever a setting changes.
+        validation_plan: Chosen at the first validation.
     """
 
-    learner: LightningModule
-    meta_loss: Callable[[Episode], Outcome]
-    wishes: Callable[[], Wishes]
-    resumed: Plan | None
-    steps: float = math.inf
-    gradient: MetaGradient | None = None
-    _state: dict[str, Tensor] = field(default_factory=dict)
-    _state_tasks: int = 0
-    _rate: float = 0.0
-    _trained: int = 0
-    _unlogged: PendingMetrics = field(default_factory=PendingMetrics)
+    def __init__(self, learner: Any) -> None:
+        self.learner = learner
+        self.steps = math.inf
+        self.gradient: MetaGradient | None = None
+        self.validation_plan: Plan | None = None
+        self._resumed: Plan | None = learner.plan if learner.trainer.ckpt_path else None
+        self._state: dict[str, Tensor] = {}
+        self._state_tasks = self._trained = 0
+        self._rate = 0.0
+        self._unlogged = PendingMetrics()
+        learner.kept.hold()
+        self.start_epoch()  # A resumed epoch does not start again.
 
-    def count_steps(self) -> None:
-        """Settle the run's length. In epochs it may change with the accumulation, so each one asks again."""
+    def start_epoch(self) -> None:
+        self.learner.kept.put_back()
+        self._count_steps()
+        self.learner.outer_loop.set_rates(self.learner.trainer, self.steps)
+
+    def _count_steps(self) -> None:
+        """In epochs, the length may change with the accumulation."""
         trainer = self.learner.trainer
         if trainer.max_steps > 0:
             self.steps = trainer.max_steps
@@ -54,6 +59,8 @@ class Fit:
     def loss(self, batch: Batch) -> Tensor:
         """The batch's mean objective, whose backward pass gives the meta-gradient."""
         trainer, first = self.learner.trainer, self.gradient is None
+        batch.drawn = batch.episodes.to(*self.learner.placement)
+        self.learner.progress.fill_(trainer.global_step / self.steps)
         if self.gradient is None or self.gradient.outdated:
             self.gradient = self._choose(batch)
         gradients, metrics, state = self.gradient(batch)
@@ -61,22 +68,26 @@ class Fit:
         if first or (self.learner.device.type == "cpu" and trainer.world_size == 1):
             size = torch.stack(torch._foreach_norm(gradients, 1)).sum().item()
             if (math.isnan(size) or not math.isfinite(metrics["objective"])) and not self._searching:
-                explain(self.learner, self.meta_loss, batch, trainer.global_step + 1)
+                explain(self.learner, self.learner.training_outcome, batch, trainer.global_step + 1)
         self._state, self._state_tasks = add_values(self._state, state), self._state_tasks + batch.total
         self._unlogged.add(metrics, batch.total)
         # DDP averages over processes, which turns this into the mean over tasks however they are shared.
         return with_gradient(metrics["objective"], trainer.world_size / batch.total, gradients, self.gradient.weights)
 
     def _choose(self, batch: Batch) -> MetaGradient:
-        learner, wishes, before = self.learner, self.wishes(), self.gradient
+        learner, wishes, before = self.learner, self.learner.wishes(), self.gradient
         if before and not wishes.compile and len(before.weights) == self._trained:
             # A setting that has changed once may do so at every step, which no trace would repay.
-            return MetaGradient(learner, self.meta_loss, before.plan._replace(mode="eager"))
-        check_second_order(learner, self.meta_loss, batch)
-        earlier = self.resumed if not before and self.resumed and self.resumed.device == learner.device.type else None
+            return MetaGradient(learner, self.learner.training_outcome, before.plan._replace(mode="eager"))
+        check_second_order(learner, self.learner.training_outcome, batch)
+        earlier = (
+            self._resumed if not before and self._resumed and self._resumed.device == learner.device.type else None
+        )
         steps = learner.trainer.max_steps * learner.trainer.accumulate_grad_batches
-        gradient = choose_step(learner, self.meta_loss, batch, steps, wishes, earlier)
-        self._trained = len(gradient.weights)
+        gradient = choose_step(learner, self.learner.training_outcome, batch, steps, wishes, earlier)
+        self._trained, learner.plan, learner.history.objective = len(gradient.weights), gradient.plan, batch.objective
+        if not learner.supervised:
+            note_transduction(learner, batch.episodes.select(slice(1)), batch)
         return gradient
 
     @property
@@ -91,10 +102,20 @@ class Fit:
             self.learner.get_buffer(name).copy_(total / self._state_tasks)
         self._state, self._state_tasks, self._rate = {}, 0, optimizer.param_groups[0]["lr"]
 
-    def log(self) -> None:
+    def clip(self) -> None:
+        """Lightning declines to clip for a fused optimiser, fearing loss scaling, which is never used here."""
+        if limit := self.learner.trainer.gradient_clip_val:
+            by_value = self.learner.trainer.gradient_clip_algorithm == "value"
+            (clip_grad_value_ if by_value else clip_grad_norm_)(self.learner.parameters(), limit)
+
+    def after_batch(self) -> None:
+        self._log()
+        self.learner.outer_loop.set_rates(self.learner.trainer, self.steps)
+
+    def _log(self) -> None:
         """Log means over the steps since the last entry. Only here does a step wait for a GPU."""
         trainer, step = self.learner.trainer, self.learner.global_step
-        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        interval = trainer.log_every_n_steps
         if self._state_tasks or not (step % (interval or math.inf) == 0 or step == self.steps):
             return
         means = self._unlogged.take_means(trainer)

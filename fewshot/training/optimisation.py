@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from datamodules import InputError
+from datamodules.base import STEPS_PER_EPOCH
 from datamodules.errors import require_at_least
 from fewshot.recipes.building import construct, resolve
 from fewshot.recipes.recording import constructor_parameters
@@ -65,13 +66,19 @@ class OuterLoop:
             return torch.optim.AdamW(groups, lr, weight_decay=0.0, fused=True)
         return _make(self.optimizer, groups, lr=lr)
 
-    def configure(self, optimizer: torch.optim.Optimizer, validation_interval: Callable[[], int]) -> Any:
+    def configure(self, learner: LightningModule, lr: float) -> Any:
         """What `configure_optimizers` returns. A scheduler counts optimiser steps, as a stream has no epochs."""
+        weights = [weight for weight in learner.parameters() if weight.requires_grad]
+        # Decay would pull biases, scales and learned rates towards values with no meaning.
+        layers = (w for name, w in learner.named_parameters() if name.startswith("network.") or ".weight" in name)
+        optimizer = self.build(weights, lr, decayed=[w for w in layers if w.ndim > 1])
         if self.schedule in _SCHEDULES:
             return optimizer
         scheduler = {"scheduler": _make(self.schedule, optimizer), "interval": "step"}
         if isinstance(scheduler["scheduler"], ReduceLROnPlateau):
-            scheduler |= {"monitor": "val/loss", "frequency": validation_interval(), "strict": False}
+            interval = learner.trainer.val_check_interval  # type: ignore[attr-defined]
+            frequency = interval if isinstance(interval, int) else STEPS_PER_EPOCH
+            scheduler |= {"monitor": "val/loss", "frequency": frequency, "strict": False}
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
     def factor(self, step: int, steps: float) -> float:

@@ -109,7 +109,7 @@ def memory(options: Any) -> Rows:
     for steps, tasks in ((5, 1), (20, 1), (50, 1), (5, 10)):
         extra = f"--model.inner_steps {steps} --data.tasks_per_step {tasks}".split()
         learner, data = first_step(name, options.root, "--data.tasks_per_step", "1", "--model.compile", "false")
-        learner.inner_steps, learner.trainer, learner._fit = steps, None, None
+        learner.inner_steps, learner.trainer, learner.fit_state = steps, None, None
         row: dict[str, Any] = {"inner steps": steps, "tasks": tasks}
         with tempfile.NamedTemporaryFile() as saved:
             torch.save((learner, [data.train_dataloader()[0].episodes]), saved.name)

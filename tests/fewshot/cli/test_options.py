@@ -54,6 +54,7 @@ OTHER = {
     "weight_decay": 0.5,
     "label_smoothing": 0.5,
     "noise": 0.5,
+    "dropout": 0.5,
     "head_std": 0.5,
     "classes": 70,
     "heads": 1,

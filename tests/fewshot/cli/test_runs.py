@@ -290,5 +290,5 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, t
     assert cli(f"fit --preset {name} --run_dir run {' '.join(options)}") == 0
     assert stored("run")["global_step"] == 1
     assert fewshot.load("run").transductive == ("transductive" in presets.about(name).split()[-1])
-    # No check raises a false alarm. Only solvers and recurrent layers cannot be batched.
-    assert not any(faults) or "logistic" in name or model.get("full_context"), faults
+    # No check raises a false alarm. Only solvers and dropout cannot be batched.
+    assert not any(faults) or "logistic" in name or (name.startswith("paper/") and "matching" in name), faults
