@@ -82,8 +82,8 @@ omniglot-joint:
 omniglot-lstm:
   extends: [part/omniglot-any-ways]
   model: {hidden: 8, forget_bias: 7.0}
-  trainer: {max_steps: 600, val_check_interval: 300}
+  trainer: {max_steps: 500, val_check_interval: 250}
 omniglot-reptile:
   extends: [part/omniglot-any-ways]
   data: {train_ways: 24, train_shots: 5, train_queries: 0}
-  trainer: {max_steps: 1500, val_check_interval: 500}
+  trainer: {max_steps: 1200, val_check_interval: 600}
