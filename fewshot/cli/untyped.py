@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning import Trainer
 
 from datamodules import InputError
 from fewshot.cli.arguments import option_names
@@ -25,6 +26,7 @@ _OUTER = {
     "model.optimizer": "optimizer",
     "model.schedule": "schedule",
 }
+_TRAINER_OPTIONS = inspect.signature(Trainer).parameters
 _STAND_IN = {"class_path": "torch.nn.Identity"}
 
 
@@ -73,6 +75,12 @@ class Untyped:
             elif option == "config" and (value := next(words, None)) is not None:
                 model = (config := config_of(value)).get("model")
                 arguments = model.get("init_args", model) if isinstance(model, dict) else None
+                if {"checkpoint_seconds", "init_from"} <= config.keys() and isinstance(
+                    trainer := config.get("trainer"), dict
+                ):
+                    # A run's own file lists every option of the Lightning that wrote it, which may be a later one.
+                    config["trainer"] = {name: x for name, x in trainer.items() if name in _TRAINER_OPTIONS}
+                    value = json.dumps(config) if config["trainer"] != trainer else value
                 if isinstance(arguments, dict) and "network" in arguments and self._takes(arguments["network"]):
                     arguments["network"] = _STAND_IN
                     value = json.dumps(config)

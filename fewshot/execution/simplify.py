@@ -19,7 +19,7 @@ def simplify(graph: Graph) -> None:
         if node.op != "call_function" or any(_storage(x) in written for x in (node, *node.all_input_nodes)):
             continue
         same = _unchanged_input(node) or seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
-        if same is not node and not node.is_impure():
+        if same is not node and not node.is_impure() and not _is_random(node):
             node.replace_all_uses_with(same)
             graph.erase_node(node)
     graph.eliminate_dead_code()
@@ -43,6 +43,10 @@ def _unchanged_input(node: Node) -> Node | None:
         same = next((x for x, other in (node.args, node.args[::-1]) if _is_zero(other)), None)
     # Later views were recorded for the result's layout.
     return same if isinstance(same, Node) and _layout(same) == _layout(node) else None
+
+
+def _is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _is_zero(x: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from fewshot.adaptation.task import running
@@ -91,10 +91,9 @@ class RunKeeper(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, learner: LightningModule) -> None:
         # Early stopping ends a run for good. A time limit ends only this job.
-        stopped_early = any(
-            stopper.stopped_epoch or getattr(stopper, "stopping_reason_message", None)
-            for stopper in trainer.early_stopping_callbacks
-        )
+        timers = (callback for callback in trainer.callbacks if isinstance(callback, Timer))  # type: ignore[attr-defined]
+        out_of_time = trainer.strategy.broadcast(any((timer.time_remaining() or 0) <= 0 for timer in timers))
+        stopped_early = bool(trainer.early_stopping_callbacks) and not out_of_time
         self.record.finished = trainer.global_step >= trainer.max_steps or stopped_early
         # No step follows the last one, to show what it did to the weights.
         limit = _VAST * max(1, abs(self.record.first_loss or 0))

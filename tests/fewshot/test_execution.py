@@ -122,6 +122,8 @@ def test_recomputed_steps_give_the_stored_graphs_gradient(plan, monkeypatch):
 @pytest.mark.filterwarnings("error:The step could not be compiled")
 def test_the_compiled_second_order_gradient_equals_the_eager_one(make):
     learner, data = make()
+    if isinstance(data, Patterns) and torch.__version__ < (2, 7):
+        pytest.skip("Inductor 2.6 cannot compile the pooling's scatter, so `compile` is refused there")
     compiled = MetaGradient(learner.double(), learner.meta_loss, Plan(5, "compiled"))
     for number in range(2):
         batch = float64_batch(data, number)

@@ -17,6 +17,7 @@ def descend(optimizer, weights, gradients):
         optimizer.step()
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon to compare with")
 @pytest.mark.parametrize("shape", [(8, 4, 3, 3), (16, 1, 3, 3)])
 def test_filters_move_as_under_torchs_muon_and_the_rest_as_under_adamw(shape):
     torch.manual_seed(0)
