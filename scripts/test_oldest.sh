@@ -10,6 +10,7 @@ import re, tomllib
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
 for requirement in project["dependencies"] + project["optional-dependencies"]["onnx"]:
     print("{}=={}".format(*re.match(r"([\w-]+).*?>=([\w.]+)", requirement).groups()))
+print("protobuf<6")  # The oldest onnxscript predates the stricter releases, and does not say so.
 END
 "$venv/bin/python" -m pip install --quiet --constraint "$venv/oldest.txt" --editable '.[onnx,test]'
 "$venv/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
