@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from fewshot.reports.results import read_result
+from fewshot.runs.folder import MAY_CHANGE
 from tests.helpers import REPOSITORY
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -36,7 +37,9 @@ def test_each_row_has_results_of_its_present_settings(script):
         assert (
             result["training"]["finished"] and result["episodes"] >= 600 and (row.paper or not result["transductive"])
         ), name
-        assert {key: result["training"]["settings"].get(key) for key in row.settings()} == row.settings(), name
+        # A result leaves out the settings that only say how a run executes.
+        settings = {key: value for key, value in row.settings().items() if key not in MAY_CHANGE}
+        assert {key: result["training"]["settings"].get(key) for key in settings} == settings, name
 
 
 def test_a_row_is_tested_once_and_never_continues_a_run_of_another_length(script, cli, monkeypatch, tmp_path):
