@@ -57,13 +57,7 @@ class ClassTasks(Tasks):
 
     def check(self, size: EpisodeSize, split: str) -> None:
         option = "train_" if split == "train" else ""
-        if size.ways is None:
-            raise InputError("These are classification tasks. Set --data.ways, or use a run that classifies.")
-        if size.ways > len(self.classes):
-            raise InputError(
-                f"{size.ways}-way episodes need {size.ways} classes, but the {split} split has "
-                f"{len(self.classes)}. Lower --data.{option}ways."
-            )
+        size.require_classes(len(self.classes), split, f"Lower --data.{option}ways.")
         name = min(self.classes, key=lambda name: len(self.classes[name]))
         if len(self.classes[name]) < size.shots + size.queries:
             raise InputError(

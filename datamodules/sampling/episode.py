@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from datamodules.errors import InputError
 from datamodules.sampling import nested
 from datamodules.sampling.nested import Nested
 from datamodules.storage.items import Items
@@ -40,6 +41,15 @@ class EpisodeSize(NamedTuple):
     ways: int | None
     shots: int
     queries: int
+
+    def require_classes(self, available: int, split: str, remedy: str) -> None:
+        """Refuse a size that a split of `available` classes cannot fill."""
+        if self.ways is None:
+            raise InputError("These are classification tasks. Set --data.ways, or use a run that classifies.")
+        if self.ways > available:
+            raise InputError(
+                f"{self.ways}-way episodes need {self.ways} classes, but the {split} split has {available}. {remedy}"
+            )
 
 
 class Batch:

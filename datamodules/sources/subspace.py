@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules.base import EpisodicDataModule
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import require_at_least
 from datamodules.sampling.episode import Episode, EpisodeSize, Split
 from datamodules.sampling.randomness import Draws
 from datamodules.sampling.tasks import Tasks
@@ -30,13 +30,7 @@ class Clusters(Tasks):
         return digest_of(self.centres.round(5).tobytes(), repr(self.noise).encode())
 
     def check(self, size: EpisodeSize, split: str) -> None:
-        if size.ways is None:
-            raise InputError("These are classification tasks. Set --data.ways, or use a run that classifies.")
-        if size.ways > len(self.centres):
-            raise InputError(
-                f"{size.ways}-way episodes need {size.ways} classes, but the {split} split has "
-                f"{len(self.centres)}. Lower --data.ways or raise --data.classes."
-            )
+        size.require_classes(len(self.centres), split, "Lower --data.ways or raise --data.classes.")
 
     def draw(self, draws: Draws, size: EpisodeSize) -> Episode:
         assert size.ways is not None
