@@ -11,6 +11,7 @@ from torch import Tensor
 
 from datamodules import InputError
 from datamodules.sampling.nested import Nested, tensors
+from fewshot.adaptation.precision import exact_kernels
 
 Predictor = Callable[[Nested], Tensor]
 Weights = dict[str, Tensor]
@@ -66,7 +67,8 @@ def running(
 ) -> Iterator[None]:
     """The surroundings of a task. Autocast is held back for networks, so updates and solvers stay exact."""
     reduced = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    with task_settings(TaskSettings(ways, batched, reduced, objective)), torch.autocast(device.type, enabled=False):
+    settings = TaskSettings(ways, batched, reduced, objective)
+    with task_settings(settings), torch.autocast(device.type, enabled=False), exact_kernels(device):
         yield
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
+import torch
 import yaml
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -100,6 +101,8 @@ class Command(LightningCLI):
         overrides.pop("logger", None)
         if options["enable_progress_bar"] is not False:
             options["callbacks"].append(StepProgress())
+        if options["accelerator"] == "auto" and not torch.cuda.is_available():
+            options["accelerator"] = "cpu"  # Lightning would take Apple's MPS.
         try:
             return Trainer(**options | overrides)
         except (MisconfigurationException, ValueError) as error:

@@ -24,7 +24,8 @@ class Announcer(Callback):
         if self._first:
             self._first, together = False, min(learner.plan.tasks_per_chunk, len(batch))
             tasks = f"{together} tasks at a time" if together > 1 else "a loop over tasks"
-            self._say(trainer, f"Plan: {tasks}, {learner.plan.mode}.")
+            graphed = learner.plan.device == "cuda" and learner.plan.mode != "eager"
+            self._say(trainer, f"Plan: {tasks}, {learner.plan.mode}{' as a CUDA graph' * graphed}.")
             if kept := len(learner.kept.layers):
                 self._say(trainer, f"{kept} batch-norm layer(s) keep their statistics; see --model.keep_statistics.")
 

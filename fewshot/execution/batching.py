@@ -11,8 +11,10 @@ from datamodules import Batch, Episode
 from datamodules.sampling import nested
 from fewshot.adaptation.forward import slots, swapped
 from fewshot.adaptation.gradients import seeded
+from fewshot.adaptation.precision import exact_kernels
 from fewshot.adaptation.task import Outcome, running
 from fewshot.execution.compilation import capture
+from fewshot.execution.cuda_graphs import record
 from fewshot.execution.plan import Plan
 
 T = TypeVar("T")
@@ -103,7 +105,7 @@ class MetaGradient:
         aliases = {id(w): nn.Parameter(w.detach()) for w in self.weights if w._backward_hooks}
         with swapped(self.learner, aliases) if aliases else nullcontext():
             loss, *named = run_chunk(self.task, episodes, batch)
-            with torch.autocast(loss.device.type, enabled=False):
+            with torch.autocast(loss.device.type, enabled=False), exact_kernels(loss.device):
                 gradients = torch.autograd.grad(loss.sum(), self.weights, materialize_grads=True)
         metrics, state = ({k: v.detach().sum(0) if loss.ndim else v.detach() for k, v in d.items()} for d in named)
         return [g.to_dense() if g.is_sparse else g for g in gradients], metrics, state
@@ -112,14 +114,21 @@ class MetaGradient:
         parts = [part.contiguous() for part in nested.tensors(episodes)]
         inputs = [*(store[key] for store, key in self._slots), *parts]
         if (shapes := (batch.ways, *(part.shape for part in parts))) not in self._graphs:
-
-            def run(*tensors: Tensor) -> Sums:
-                traced = iter(tensors[-len(parts) :])
-                return self._run(nested.each(lambda _: next(traced), episodes), batch)
-
             with seeded(0, parts[0].device):
-                self._graphs[shapes] = capture(run, inputs, self.plan.mode == "compiled")
+                self._graphs[shapes] = self._graph_of(episodes, batch, inputs)
         return self._graphs[shapes](*inputs)
+
+    def _graph_of(self, like: Episode, batch: Batch, inputs: list[Tensor]) -> Callable[..., Sums]:
+        def run(*tensors: Tensor) -> Sums:
+            given = iter(tensors)
+            with swapped(self.learner, {id(store[key]): next(given) for store, key in self._slots}):
+                return self._run(nested.each(lambda _: next(given), like), batch)
+
+        compile = self.plan.mode == "compiled"
+        if self.plan.device != "cuda":
+            return capture(run, inputs, compile)
+        with exact_kernels(like.support_y.device):
+            return record(capture(run, inputs, compile) if compile else run, inputs)
 
 
 def add_values(total: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tensor]:

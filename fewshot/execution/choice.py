@@ -17,12 +17,13 @@ from datamodules import Batch, Episode, InputError
 from datamodules.sampling import nested
 from fewshot.adaptation.task import Outcome, running
 from fewshot.execution.batching import MetaGradient, as_tensors, chunks, map_tasks
-from fewshot.execution.plan import SHORTEST_TRACED_RUN, Mode, Plan, propose_chunk, propose_mode
+from fewshot.execution.plan import SHORTEST_TRACED_RUN, Mode, Plan, measure_chunk, propose_chunk, propose_mode
 from fewshot.execution.probing import distance, holds_batched_tensor, probing
 from fewshot.recipes.blame import has_hooks, is_stock
 
 _TOLERANCE = 3e-5
 MetaLoss = Callable[[Episode], Outcome]
+Run = Callable[[Batch, Plan], Any]
 
 
 class Wishes(NamedTuple):
@@ -47,16 +48,19 @@ def choose_step(
     """How to take `steps` training steps like this one. A resumed run keeps its `earlier` plan, and its rounding."""
     device = batch.episodes.support_y.device.type
     proposed = propose_chunk(batch.episodes, wishes.weight_copies * _count_weights(learner))
-    chunk = earlier.tasks_per_chunk if earlier else wishes.tasks_per_chunk or proposed
+    chunk = earlier.tasks_per_chunk if earlier else wishes.tasks_per_chunk
     if batch.total > 1:
-        chunk = _checked_chunk(learner, lambda b, p: MetaGradient(learner, meta_loss, p)(b), batch, chunk, wishes)
+        chunk = _chunk(learner, lambda b, p: MetaGradient(learner, meta_loss, p)(b), batch, chunk, proposed, wishes)
+    chunk = chunk or 1
     mode: Mode = "eager"
     if earlier or wishes.compile:
         mode = earlier.mode if earlier else "compiled"
-    elif wishes.compile is None and device == "cpu" and steps >= SHORTEST_TRACED_RUN and not wishes.recomputes:
-        # A trace freezes whatever Python decided. No first step can show that the user's code never decides anew.
-        operations = _operations(learner, meta_loss, batch) if is_stock(learner) else None
-        mode = propose_mode(operations, steps, small=proposed > 1) if operations else "eager"
+    # A trace freezes whatever Python decided. No first step can show that the user's code never decides anew.
+    elif wishes.compile is None and steps >= SHORTEST_TRACED_RUN and is_stock(learner):
+        if device == "cuda":
+            mode = "traced"
+        elif device == "cpu" and not wishes.recomputes and (operations := _operations(learner, meta_loss, batch)):
+            mode = propose_mode(operations, steps, small=proposed > 1)
     while mode != "eager":
         step = MetaGradient(learner, meta_loss, Plan(chunk, mode, device))
         if not (fault := _fault(_replay_error, step, meta_loss, batch)):
@@ -73,8 +77,8 @@ def choose_map(
     learner: nn.Module, task: Callable[[Episode], Any], batch: Batch, wishes: Wishes, embedded: bool
 ) -> Plan:
     """How to run a task that gives tensors and needs no meta-gradient."""
-    chunk = wishes.tasks_per_chunk or propose_chunk(batch.episodes, _count_weights(learner), embedded)
-    chunk = _checked_chunk(learner, lambda b, p: map_tasks(task, b, p), batch, chunk, wishes)
+    proposed = propose_chunk(batch.episodes, _count_weights(learner), embedded)
+    chunk = _chunk(learner, lambda b, p: map_tasks(task, b, p), batch, wishes.tasks_per_chunk, proposed, wishes)
     return Plan(chunk, device=batch.episodes.support_y.device.type)
 
 
@@ -93,11 +97,14 @@ def _fault(measure: Callable[..., float], *arguments: Any) -> str | None:
     return None if error <= _TOLERANCE else f"its answer is {error:.2%} from the plain loop's"
 
 
-def _checked_chunk(
-    learner: nn.Module, run: Callable[[Batch, Plan], Any], batch: Batch, chunk: int, wishes: Wishes
-) -> int:
+def _chunk(learner: nn.Module, run: Run, batch: Batch, given: int | None, on_cpu: int, wishes: Wishes) -> int:
+    """The `given` number of tasks at a time, or else the device's, if they can run together."""
     if not wishes.tasks_per_chunk and any(map(has_hooks, learner.modules())):
         return 1  # A hook may keep what it sees, anywhere.
+    chunk, device = given or on_cpu, batch.episodes.support_y.device
+    if not given and device.type == "cuda":
+        with probing(learner):
+            chunk = measure_chunk(lambda: run(_first_and_last(batch), Plan(1)), device)
     if chunk == 1 or not (fault := _fault(_batching_error, learner, run, batch)):
         return chunk
     if wishes.tasks_per_chunk:
@@ -113,7 +120,7 @@ def _first_and_last(batch: Batch, dtype: torch.dtype | None = None) -> Batch:
     return Batch(episodes, range(2), [batch.seeds[0], batch.seeds[-1]], batch.ways, 2, batch.objective)
 
 
-def _batching_error(learner: nn.Module, run: Callable[[Batch, Plan], Any], batch: Batch) -> float:
+def _batching_error(learner: nn.Module, run: Run, batch: Batch) -> float:
     """In float32, a flipped ReLU can look like a fault. What seems wrong there is therefore judged in float64."""
     device = batch.episodes.support_y.device.type
 

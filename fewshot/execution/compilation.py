@@ -39,9 +39,7 @@ def capture(function: Callable[..., Any], inputs: Sequence[Tensor], compile: boo
 
     def call(*tensors: Tensor) -> Any:
         with torch.no_grad(), plain():
-            outputs = run(*tensors)
-        # The next replay of a CUDA graph overwrites its outputs.
-        return tree_unflatten([x.clone() for x in outputs] if tensors[0].is_cuda else outputs, structures[0])
+            return tree_unflatten(run(*tensors), structures[0])
 
     return call
 
@@ -57,4 +55,4 @@ def _compiled(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     if not inputs[0].is_cuda:
         get_cpp_compiler()  # Inductor itself would notice only after most of its work.
     # Its own generator would give dropout other masks than the episode's.
-    return inductor(loose, inputs, {"triton.cudagraphs": inputs[0].is_cuda, "fallback_random": True})
+    return inductor(loose, inputs, {"fallback_random": True})

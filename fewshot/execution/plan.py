@@ -4,8 +4,11 @@ The proposal follows from the model, the shapes and the run's length, never from
 what a cache holds, so the same command always rounds the same way.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
+
+import torch
 
 from datamodules import Episode
 from datamodules.sampling.nested import tensors
@@ -14,9 +17,11 @@ Mode = Literal["eager", "traced", "compiled"]
 
 # A task's size is its inputs, at the activations that each one becomes, plus its weights.
 _ACTIVATIONS_PER_INPUT = 32
-_CHUNK_SIZE = {"cpu": 2**24, "cuda": 2**29}
+_CHUNK_SIZE = 2**24
 # Beyond this size, grouped convolutions cost a CPU more than running tasks together saves.
-_LARGEST_TASK_BATCHED_ON_CPU = 2**22
+_LARGEST_TASK_BATCHED = 2_500_000
+# A chunk's share of a GPU. The data, the checks and the graph's own pool need the rest.
+_SHARE_OF_GPU = 1 / 4
 
 # A trace costs about as much as it saves in this many steps.
 SHORTEST_TRACED_RUN = 100
@@ -32,8 +37,8 @@ class Plan(NamedTuple):
 
     Attributes:
         tasks_per_chunk: Up to this many run together under `vmap`. One at a time is a plain loop.
-        mode: A `traced` step replays recorded operations, free of Python and autograd overhead.
-            A `compiled` one also fuses them.
+        mode: A `traced` step replays recorded operations, free of Python and autograd overhead: on a GPU, as a
+            CUDA graph. A `compiled` one also fuses them.
         device: The kind of device that it was chosen for.
     """
 
@@ -43,13 +48,22 @@ class Plan(NamedTuple):
 
 
 def propose_chunk(episodes: Episode, weights: int, embedded: bool = False) -> int:
-    """How many such tasks should run together, if each holds that many weights of its own."""
-    device = episodes.support_y.device.type
+    """How many such tasks should run together on a CPU, if each holds that many weights of its own."""
     size = sum(part[0].numel() for part in tensors((episodes.support_x, episodes.query_x)))
     size = size if embedded else size * _ACTIVATIONS_PER_INPUT + weights
     size += episodes.support_y.shape[1] * episodes.query_y.shape[1]  # Attention holds a value for each pair.
-    small = size <= (_LARGEST_TASK_BATCHED_ON_CPU if device == "cpu" else _CHUNK_SIZE["cpu"])
-    return max(1, _CHUNK_SIZE.get(device, _CHUNK_SIZE["cpu"]) // size) if small else 1
+    return _CHUNK_SIZE // size if size <= _LARGEST_TASK_BATCHED else 1
+
+
+def measure_chunk(run_one_task: Callable[[], object], device: torch.device) -> int:
+    """How many tasks fit a GPU together. It is a power of two, which a few bytes more or less seldom change."""
+    run_one_task()  # Libraries take their workspaces.
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    run_one_task()
+    needed = max(1, torch.cuda.max_memory_allocated(device) - before)
+    fitting = _SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory / needed
+    return 2 ** max(0, int(math.log2(fitting)))
 
 
 def propose_mode(operations: Sequence[str], steps: float, small: bool) -> Mode:

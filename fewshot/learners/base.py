@@ -205,6 +205,8 @@ class MetaLearner(Recorded, LightningModule):
     def setup(self, stage: str) -> None:
         if self.trainer.precision in ("16-mixed", "16-true", "bf16-true"):
             raise InputError("Inner updates need float32. For reduced precision, use bf16-mixed.")
+        if self.trainer.strategy.root_device.type == "mps":
+            raise InputError("Apple's MPS lacks the float64 that gradients are checked in. Set accelerator to cpu.")
         data = getattr(self.trainer, "datamodule", None)
         prepare(self, data := data if isinstance(data, EpisodicDataModule) else None, stage)
         if data:

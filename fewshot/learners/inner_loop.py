@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import count
 from typing import Any, ClassVar, Literal, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -155,13 +155,8 @@ class InnerLoopLearner(MetaLearner):
         size = self.inner_batch if self.training else self.eval_inner_batch or self.inner_batch
         while size is None or size >= len(y):
             yield x, y
-        pending = np.empty(0, dtype=np.int64)
-        for number in count():
-            order = Draws(0, "inner batches", [number]).permutation(len(y))[0]
-            pending = np.concatenate([pending, order]) if self.sampling == "cycle" else order[:size]
-            while len(pending) >= size:
-                yield nested.take((x, y), torch.from_numpy(pending[:size]).to(y.device, non_blocking=True))
-                pending = pending[size:]
+        for step in count():
+            yield nested.take((x, y), _batch_rows(len(y), size, self.sampling, step, y.device))
 
     def gradients(self, weights: Weights, x: Nested, y: Tensor, step: int = 0) -> tuple[Weights, Tensor]:
         """The loss of a mini-batch at `weights`: its gradient by those that adapt, and its value."""
@@ -247,6 +242,15 @@ class InnerLoopLearner(MetaLearner):
     def wishes(self) -> Wishes:
         recomputes = self.second_order and self.inner_steps > STEPS_KEPT_IN_MEMORY
         return Wishes(self.tasks_per_chunk, self.compile_step, max(1, self.inner_steps // 10), recomputes)
+
+
+@cache
+def _batch_rows(examples: int, size: int, sampling: str, step: int, device: torch.device) -> Tensor:
+    """Kept for good, so that no step copies from the host, and a CUDA graph may hold their address."""
+    number, start = divmod(step * size, examples) if sampling == "cycle" else (step, 0)
+    passes = Draws(0, "inner batches", [number, number + 1]).permutation(examples)
+    with torch.inference_mode(False):
+        return torch.from_numpy(passes.ravel()[start : start + size].copy()).to(device)
 
 
 def last(items: Iterator[T]) -> T:

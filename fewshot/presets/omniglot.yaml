@@ -22,8 +22,6 @@ part/omniglot-any-ways:
     lr: 0.008
     warmup: 0.02
     weight_decay: 0.05
-    # Tasks of this size run faster one by one.
-    tasks_per_chunk: 1
 
 part/omniglot-muon:
   model: {optimizer: muon, lr: 0.005}

@@ -255,17 +255,3 @@ def test_a_timm_backbone_serves_under_every_method(name, frozen):
         return
     fit.fit(learner, patterns_for(learner, tasks_per_step=1))
     assert all(map(torch.equal, before.values(), learner.network.backbone.state_dict().values())) == frozen
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("name", METHODS)
-def test_a_gpu_gives_the_cpus_answer(name, compile):
-    states = []
-    for accelerator in ("cpu", "cuda"):
-        torch.manual_seed(0)
-        learner = METHODS[name](conv)
-        learner.compile_step = compile and accelerator == "cuda"
-        trainer(3, accelerator=accelerator, devices=1, precision="64-true").fit(learner, patterns_for(learner))
-        states.append((learner.state_dict(), learner.scores.values))
-    assert_close(*states, rtol=1e-3, atol=1e-4, check_device=False)

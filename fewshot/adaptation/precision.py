@@ -1,0 +1,27 @@
+"""The arithmetic that tasks run in on a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.backends import cudnn
+
+
+@contextmanager
+def exact_kernels(device: torch.device) -> Iterator[None]:
+    """Have cuDNN work in real float32, and give the same answer every time.
+
+    By default it rounds inputs to TF32's ten bits, an error that a gradient through a gradient magnifies. Here it
+    does so only if `torch.set_float32_matmul_precision` lets matrix products, and picks kernels that sum in any
+    order only under `cudnn.benchmark`.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    before = cudnn.allow_tf32, cudnn.deterministic
+    cudnn.allow_tf32 = torch.get_float32_matmul_precision() != "highest"
+    cudnn.deterministic = cudnn.deterministic or not cudnn.benchmark
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, cudnn.deterministic = before
