@@ -31,6 +31,8 @@ class MiniImageNet(EpisodicDataModule):
         augment: Crop, flip and colour-jitter training images.
         crop_size: The side of training images, from 16 to 84, when `augment` is on. Smaller ones train faster,
             and evaluation stays at 84. The method must take images of any size.
+        crop_shares: The least and the most of an image's side that a crop shows. By default, about as much as
+            keeps objects at their size in evaluation.
         download: Fetch the pickles into the cache folder if `root` holds no data.
     """
 
@@ -40,18 +42,22 @@ class MiniImageNet(EpisodicDataModule):
         *,
         augment: bool = True,
         crop_size: int = 84,
+        crop_shares: tuple[float, float] | None = None,
         download: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if not 16 <= crop_size <= layouts.FORMAT.size:
             raise InputError(f"crop_size must be from 16 to {layouts.FORMAT.size}, but is {crop_size}.")
+        share = crop_size / layouts.FORMAT.size
+        least, most = self.crop_shares = crop_shares or (0.7 * share, share**0.5)
+        if not 0 < least <= most <= 1:
+            raise InputError(f"crop_shares must be two rising numbers above 0 and up to 1, but is {crop_shares}.")
         self.root, self.augment, self.crop_size, self.download = root, augment, crop_size, download
 
     def idle_options(self) -> dict[str, str]:
-        return super().idle_options() | (
-            {} if self.augment else {"crop_size": "only augmentation crops, and it is off"}
-        )
+        idle = () if self.augment else ("crop_size", "crop_shares")
+        return super().idle_options() | dict.fromkeys(idle, "only augmentation crops, and it is off")
 
     def preprocessing(self) -> dict[str, Any]:
         return layouts.FORMAT.record()
@@ -69,9 +75,8 @@ class MiniImageNet(EpisodicDataModule):
         return ClassTasks(images.items, classes, images.digest, augment)
 
     def _augmentation(self) -> Augment:
-        # Smaller images show less of the scene, so that objects keep about their size in evaluation.
-        share = self.crop_size / layouts.FORMAT.size
-        return Augment(crop=0.7 * share, largest=share**0.5, size=self.crop_size, flip=True, jitter=0.2)
+        least, most = self.crop_shares
+        return Augment(crop=least, largest=most, size=self.crop_size, flip=True, jitter=0.2)
 
     def _download(self, root: Path, split: Split) -> layouts.Layout:
         name, md5 = DOWNLOADS[split]

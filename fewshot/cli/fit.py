@@ -4,10 +4,13 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules import InputError
@@ -22,6 +25,8 @@ from fewshot.reports.dashboard import Dashboard
 from fewshot.runs.fitting import Run
 from fewshot.runs.folder import Config, RunFolder
 from fewshot.runs.signals import UNFINISHED, Interrupted
+from fewshot.runs.stage import stage_folder, stage_settings
+from fewshot.training.checkpoints import read_checkpoint
 
 
 class FitCommand(Command):
@@ -30,6 +35,8 @@ class FitCommand(Command):
         add("--preset", type=str | None, help="Settings to start from; see `fewshot presets`.")
         add("--run_dir", type=str | None, help="The run's folder. By default, runs/<preset>.")
         add("--init_from", type=str | None, help="A run, checkpoint or state dict for the network to start from.")
+        add("--pretrain", type=str | None, help="A preset to fit first, or to reuse, for the network to start from.")
+        add("--pretrain_steps", type=int | None, help="Its length. By default its own, shortened as this run is.")
         add("--checkpoint_seconds", type=float, default=60.0, help="The longest time between checkpoints.")
         add("--trust", type=str | None, metavar="MODULE", help=TRUST_HELP)
         add("--optimizer", type=str | dict[str, Any] | None, help="The same as --model.optimizer.")
@@ -51,14 +58,8 @@ def main(command: str, options: Sequence[str]) -> int:
     if run.already_finished():
         print(f"{folder.path} has already finished. A higher --trainer.max_steps extends it.")
         return 0
-
-    def make_trainer(callbacks: list[Callback], **overrides: Any) -> Trainer:
-        shown = {key: settings[key] for key in ("preset", "seed_everything", "model", "data")}
-        dashboard = Dashboard(shown | {"max_steps": settings["trainer"]["max_steps"]})
-        return cli.build_trainer([Announcer(), dashboard, *callbacks], **overrides)
-
     try:
-        run.train(make_trainer)
+        _train(run, cli)
     except Interrupted as stop:
         assert run.trainer
         if run.trainer.is_global_zero:
@@ -66,19 +67,52 @@ def main(command: str, options: Sequence[str]) -> int:
         # Lightning's launcher kills a node's first process if one of its children fails.
         return UNFINISHED if run.trainer.local_rank == 0 else 0
     if run.trainer and run.trainer.is_global_zero:
-        print(f"Finished at step {run.trainer.global_step}. Next:")
-        paths = (str(flatten(settings).get(key)) for key in ("model", "model.network", "data"))
-        own = {
-            path.rpartition(".")[0]
-            for path in paths
-            if "." in path and not path.startswith(("fewshot.", "datamodules.", "torch"))
-        }
-        print(
-            f"  fewshot test --run_dir {shlex.quote(str(folder.path))}",
-            *(f"--trust {module}" for module in sorted(own)),
-        )
-        print(f"  tensorboard --logdir {shlex.quote(str(folder.path))}")
+        print(_farewell(run))
     return 0
+
+
+def _train(run: Run, cli: Command, *plugins: Any) -> None:
+    def make_trainer(callbacks: list[Callback], **overrides: Any) -> Trainer:
+        shown = {key: run.settings[key] for key in ("preset", "seed_everything", "model", "data")}
+        dashboard = Dashboard(shown | {"max_steps": run.settings["trainer"]["max_steps"]})
+        overrides["plugins"] += plugins
+        return cli.build_trainer([Announcer(), dashboard, *callbacks], **overrides)
+
+    run.train(make_trainer, _pretrain)
+
+
+def _pretrain(run: Run) -> Path:
+    """Whichever process or job comes first fits the stage, alone. The others wait, and then find it finished."""
+    name = run.settings["pretrain"]
+    cli = FitCommand("fit", __doc__, stage_settings(run.settings, run.chosen()) | {"preset": name}, [])
+    settings = {key: value for key, value in cli.settings.items() if key not in ("trust", "run_dir")}
+    # Settling the sizes does not depend on the folder, and a finished stage is known by them.
+    with TemporaryDirectory() as unused:
+        settled = Run(RunFolder(unused), settings, (), _say)
+    folder = stage_folder(run.folder.path.absolute().parent, settings, settled.data.tasks("train").fingerprint)
+    with folder.in_turn(lambda: _say(f"Waiting for another process to finish {folder.path}.")):
+        stage = Run(folder, settings, (), _say)
+        if stage.already_finished():
+            _say(f"Starting from the finished stage in {folder.path}.")
+        else:
+            with mock.patch.object(rank_zero_only, "rank", 0):
+                _say(f"Pre-training first: {settings['trainer']['max_steps']:,} steps of {name}, in {folder.path}.")
+                _train(stage, cli, LightningEnvironment())
+    return folder.path
+
+
+def _farewell(run: Run) -> str:
+    stored = read_checkpoint(run.folder.last)
+    seconds, before = stored["fewshot"]["run"]["seconds"], (stored["fewshot"]["pretraining"] or {}).get("seconds")
+    spent = f"{seconds / 60:.1f} min" + (f", or {(seconds + before) / 60:.1f} with its pre-training" if before else "")
+    paths = (str(flatten(run.settings).get(key)) for key in ("model", "model.network", "data"))
+    own = {x.rpartition(".")[0] for x in paths if "." in x and not x.startswith(("fewshot.", "datamodules.", "torch"))}
+    where = shlex.quote(str(run.folder.path))
+    return (
+        f"Finished at step {stored['global_step']}, in {spent}. Next:\n"
+        f"  fewshot test --run_dir {where}{''.join(f' --trust {module}' for module in sorted(own))}\n"
+        f"  tensorboard --logdir {where}"
+    )
 
 
 def _base(command: str, options: Sequence[str]) -> Config:

@@ -31,6 +31,7 @@ FIT = {
     "run_dir": "the run's folder; alone, it resumes that run",
     "config": "a YAML file of options",
     "init_from": "a run, checkpoint or state dict for the network to start from",
+    "pretrain": "a preset to fit first, or to reuse, for the network to start from",
     "seed_everything": "fixes the first weights and the training episodes",
     **_EPISODES,
     "data.size": "the side that images are resized to",

@@ -1,5 +1,6 @@
 """Recording a function's kernels once, so that a GPU runs them all from one launch."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
     """`function`, for inputs of these shapes, as a CUDA graph. It must reach every tensor through its arguments."""
     # A graph reads and writes fixed addresses, so it gets tensors of its own.
-    own = [nn.Parameter(x.detach().clone(), x.requires_grad) for x in inputs]
+    own = [copy.deepcopy(x) if isinstance(x, nn.Parameter) else x.clone() for x in inputs]
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     try:

@@ -34,17 +34,17 @@ class _Moments(torch.autograd.Function):
     """(mean, variance) per channel and, with `pool`, also (2×2 maxima, their positions)."""
 
     @staticmethod
-    def forward(z: Tensor, pool: bool) -> tuple[Tensor, ...]:
-        return *_mean_and_variance(z), *(F.max_pool2d(z, 2, return_indices=True) if pool else ())
+    def forward(z: Tensor, pool: bool, round_up: bool) -> tuple[Tensor, ...]:
+        return *_mean_and_variance(z), *(F.max_pool2d(z, 2, ceil_mode=round_up, return_indices=True) if pool else ())
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: tuple[Tensor, ...]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool, bool], output: tuple[Tensor, ...]) -> None:
         ctx.mark_non_differentiable(*output[3:])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(inputs[0], output[0], *output[2:])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None, None]:
         z, mean, *pooled = ctx.saved_tensors
         by_mean, by_variance = (torch.zeros_like(mean) if g is None else g for g in gradients[:2])
         count = z.numel() // z.shape[1]
@@ -59,16 +59,16 @@ class _Moments(torch.autograd.Function):
                 result = result.view(torch.int16).scatter_(1, where, values.view(torch.int16)).view(z.dtype)
             else:
                 result = result.scatter_add_(1, where, by_maxima)
-        return result.unflatten(1, z.shape[2:]).permute(0, 3, 1, 2), None
+        return result.unflatten(1, z.shape[2:]).permute(0, 3, 1, 2), None, None
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[int, None], z: Tensor, pool: bool) -> Any:
+    def vmap(info: Any, dims: tuple[int, None, None], z: Tensor, pool: bool, round_up: bool) -> Any:
         tasks = info.batch_size
-        mean, variance, *pooled = _Moments.apply(into_channels(z, dims[0], tasks), pool)
+        mean, variance, *pooled = _Moments.apply(into_channels(z, dims[0], tasks), pool, round_up)
         return (mean.view(tasks, -1), variance.view(tasks, -1), *(out_of_channels(x, tasks) for x in pooled)), 0
 
 
-def moments_and_pool(z: Tensor, pool: bool) -> tuple[Tensor, Tensor, Tensor]:
+def moments_and_pool(z: Tensor, pool: bool, round_up: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and biased variance of each channel of `z`, and `z` itself, 2×2 max-pooled if asked."""
-    mean, variance, *pooled = _Moments.apply(z, pool)
+    mean, variance, *pooled = _Moments.apply(z, pool, round_up)
     return mean, variance, pooled[0] if pool else z

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules import Episode, InputError
-from datamodules.errors import require_at_least
+from datamodules.errors import require_at_least, require_at_most
 from fewshot.adaptation.task import Outcome, Predictor, class_means, squared_distances
 from fewshot.learners.embedding import EmbeddingLearner, feature_size
 
@@ -40,6 +40,7 @@ class SimpleShot(EmbeddingLearner):
             classifier and μ average over positions. Training images may then be smaller than test images.
         temperature: τ, which changes the loss and the confidences but no predicted class.
         label_smoothing: Smoothing of the training labels.
+        dropout: The share of the features that the classifier does not see. More of them then carry information.
     """
 
     regresses = False
@@ -55,14 +56,16 @@ class SimpleShot(EmbeddingLearner):
         average: bool = False,
         temperature: float = 0.1,
         label_smoothing: float = 0.0,
+        dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(network, **kwargs)
         if not classes:
             raise InputError("SimpleShot needs the number of training `classes`, and --data.supervised_batch.")
         require_at_least(1e-9, temperature=temperature)
-        require_at_least(0, label_smoothing=label_smoothing)
-        self.temperature, self.label_smoothing = temperature, label_smoothing
+        require_at_least(0, label_smoothing=label_smoothing, dropout=dropout)
+        require_at_most(1, label_smoothing=label_smoothing, dropout=dropout)
+        self.temperature, self.label_smoothing, self.dropout = temperature, label_smoothing, dropout
         self.channels: int | None = getattr(network, "channels", None) if average else None
         self.classifier = nn.Linear(self.channels or feature_size(network, features), classes)
         self.register_buffer("centre", torch.zeros(self.classifier.in_features))
@@ -75,7 +78,7 @@ class SimpleShot(EmbeddingLearner):
     def meta_loss(self, episode: Episode) -> Outcome:
         features, state = self.training_features(episode.support_x)
         features = self._by_position(features).mean(2)
-        logits = self.classifier(features)
+        logits = self.classifier(F.dropout(features, self.dropout, self.training))
         loss = F.cross_entropy(logits, episode.support_y, label_smoothing=self.label_smoothing)
         state["centre"] = self.centre + _CENTRE_MOMENTUM * (features.mean(0) - self.centre)
         return Outcome(loss, self.query_outcome(logits, episode.support_y).metrics, state)

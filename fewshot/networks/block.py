@@ -20,18 +20,28 @@ class ConvBlock(nn.Module):
 
     fused = True
 
-    def __init__(self, inputs: int, filters: int, stride: int = 1, pool: bool = False, epsilon: float = 1e-5) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        filters: int,
+        stride: int = 1,
+        pool: bool = False,
+        epsilon: float = 1e-5,
+        round_up: bool = False,
+    ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, filters, 3, stride, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(filters, epsilon)
-        self.stride, self.pool = stride, pool
+        self.stride, self.pool, self.round_up = stride, pool, round_up
 
     def forward(self, x: Tensor) -> Tensor:
         statistics = current_statistics()
         if statistics is not None and self.fused and self._as_built() and not torch.compiler.is_compiling():
             return self._fused(x, statistics)
-        x = self.norm(self.conv(x))
-        return F.max_pool2d(x, 2) if self.pool else x
+        return self._pooled(self.norm(self.conv(x)))
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, 2, ceil_mode=self.round_up) if self.pool else x
 
     def _as_built(self) -> bool:
         conv, norm = self.conv, self.norm
@@ -55,8 +65,8 @@ class ConvBlock(nn.Module):
 
         if (given := statistics.given(norm)) is None:
             require_several_values(z)
-            mean, variance, z = moments_and_pool(z, self.pool)
+            mean, variance, z = moments_and_pool(z, self.pool, self.round_up)
             statistics.record(norm, Moments(signed(mean), variance))
         else:
-            mean, variance, z = signed(given.mean), given.variance, F.max_pool2d(z, 2) if self.pool else z
+            mean, variance, z = signed(given.mean), given.variance, self._pooled(z)
         return normalise(z, Moments(mean, variance), signed(norm.weight), norm.bias, norm.eps)

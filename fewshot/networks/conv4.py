@@ -11,6 +11,9 @@ from datamodules.errors import require_at_least, require_at_most, require_one_of
 from fewshot.networks.block import ConvBlock
 from fewshot.recipes.recording import Recorded
 
+# Without it, the root's derivative would be infinite wherever a ReLU is off.
+_ROOT_OFFSET = 0.05
+
 
 class Conv4(Recorded, nn.Module):
     """Four blocks of convolution, batch norm and ReLU, each halving the image.
@@ -26,6 +29,8 @@ class Conv4(Recorded, nn.Module):
         window: Average the last map over every square of this side, so that features depend less on position.
         norm_epsilon: What batch norm adds to the variance. TensorFlow's is 0.001.
         dropout: The share of each block's outputs that training drops.
+        round_up: Pool an odd map's last row and column too. A 28-pixel image then ends as 2×2, rather than 1×1.
+        square_root: Take the features' square roots, so that a few large ones do not decide every distance.
     """
 
     #: The options under which the same weights mean something else, which their shapes may not show.
@@ -43,6 +48,8 @@ class Conv4(Recorded, nn.Module):
         window: int = 1,
         norm_epsilon: float = 1e-5,
         dropout: float = 0.0,
+        round_up: bool = False,
+        square_root: bool = False,
     ) -> None:
         super().__init__()
         require_at_least(1, filters=filters, outputs=outputs, window=window)
@@ -50,14 +57,17 @@ class Conv4(Recorded, nn.Module):
         require_at_most(1, dropout=dropout)
         require_at_least(1e-12, norm_epsilon=norm_epsilon)
         require_one_of(("torch", "xavier"), init=init)
-        channels, *sides = image_shape(input_shape, smallest=1 if strided else 16)
-        height, width = (-(-side // 16) if strided else side // 16 for side in sides)
+        channels, *sides = image_shape(input_shape, smallest=1 if strided or round_up else 16)
+        height, width = (-(-side // 16) if strided or round_up else side // 16 for side in sides)
         if window > min(height, width):
             raise InputError(f"window is {window}, but the last map is only {height}×{width}.")
         self.average, self.window, self.channels, self.dropout = average, window, filters, dropout
+        self.strided, self.square_root = strided, square_root
         self.features = filters if average else filters * (height - window + 1) * (width - window + 1)
         self.blocks = nn.ModuleList(
-            ConvBlock(inputs, filters, stride=2 if strided else 1, pool=not strided, epsilon=norm_epsilon)
+            ConvBlock(
+                inputs, filters, stride=2 if strided else 1, pool=not strided, epsilon=norm_epsilon, round_up=round_up
+            )
             for inputs in (channels, filters, filters, filters)
         )
         self.head = nn.Linear(self.features, outputs) if outputs else nn.Identity()
@@ -70,7 +80,8 @@ class Conv4(Recorded, nn.Module):
                 nn.init.normal_(self.head.weight, std=head_std)
 
     def idle_options(self) -> dict[str, str]:
-        return {} if isinstance(self.head, nn.Linear) else {"head_std": "this network has no head"}
+        idle = {"round_up": "a strided network does not pool"} if self.strided else {}
+        return idle | ({} if isinstance(self.head, nn.Linear) else {"head_std": "this network has no head"})
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
@@ -79,7 +90,8 @@ class Conv4(Recorded, nn.Module):
                 x = F.dropout(x, self.dropout, self.training)
         if self.window > 1:
             x = F.avg_pool2d(x, self.window, stride=1)
-        return self.head(x.mean((2, 3)) if self.average else x.flatten(1))
+        x = x.mean((2, 3)) if self.average else x.flatten(1)
+        return self.head((x + _ROOT_OFFSET).sqrt() if self.square_root else x)
 
 
 def image_shape(input_shape: Sequence[int] | None, smallest: int) -> Sequence[int]:

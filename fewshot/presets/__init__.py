@@ -2,6 +2,7 @@
 
 An entry is merged over the entries that it lists under `extends`. Those named `<data>-<method>` extend
 `data/<data>` and `method/<method>` without saying so. Beside a `class_path`, other keys are its arguments.
+`pretrain` names the preset whose network it starts from.
 """
 
 import difflib
@@ -34,7 +35,7 @@ def names() -> list[str]:
 def settings(name: str) -> Entry:
     """A preset as LightningCLI configuration."""
     entry = _composed(_known(name))
-    return {key: _spelled_out(entry[key]) for key in ("model", "data", "trainer")}
+    return {key: _spelled_out(entry[key]) for key in ("pretrain", "model", "data", "trainer") if key in entry}
 
 
 def about(name: str) -> str:

@@ -1,69 +1,40 @@
 data/mini-imagenet:
   data: {class_path: datamodules.MiniImageNet, val_episodes: 400}
-  model: {network: {class_path: fewshot.Conv4}, lr: 0.002, schedule: cosine}
-  trainer: {max_steps: 4000, val_check_interval: 1000}
+  model: {network: {class_path: fewshot.Conv4, window: 3}, optimizer: muon, schedule: cosine}
 
-part/mini-imagenet-metric:
+mini-imagenet-simpleshot:
+  data: {crop_size: 48, crop_shares: [0.3, 1.0], supervised_batch: 128}
+  model: {average: true, dropout: 0.25, lr: 0.008, weight_decay: 0.05, warmup: 0.02}
+  trainer: {max_steps: 24000, val_check_interval: 6000}
+
+part/mini-imagenet-pretrained:
+  pretrain: mini-imagenet-simpleshot
   data: {train_ways: 10, train_shots: 5, train_queries: 5, tasks_per_step: 1}
-  model: {warmup: 0.05, weight_decay: 0.05}
+  model: {network: {square_root: true}, lr: 0.0003, warmup: 0.1}
+  trainer: {max_steps: 200, val_check_interval: 200}
 
 part/mini-imagenet-gradient:
-  data: {train_queries: 4, tasks_per_step: 4, val_episodes: 100}
-  model: {network: {filters: 32, head_std: 0.0}, inner_lr: 0.05, inner_steps: 1, eval_inner_steps: 3}
+  extends: [part/mini-imagenet-pretrained]
+  data: {val_episodes: 100}
+  model: {any_ways: true, normalisation: running, inner_steps: 2, inner_lr: 0.001}
 
-mini-imagenet-protonet:
-  extends: [part/mini-imagenet-metric]
-  data: {train_ways: 16, train_queries: 3, crop_size: 48}
-  model: {temperature: 32.0, optimizer: muon, lr: 0.008, warmup: 0.02}
-  trainer: {max_steps: 4500, val_check_interval: 1500}
-mini-imagenet-matching:
-  extends: [part/mini-imagenet-metric]
-mini-imagenet-ridge:
-  extends: [part/mini-imagenet-metric]
-  model: {regulariser: 500.0}
-mini-imagenet-logistic:
-  extends: [part/mini-imagenet-metric]
-  model: {regulariser: 1.0}
+mini-imagenet-protonet: {extends: [part/mini-imagenet-pretrained]}
+mini-imagenet-matching: {extends: [part/mini-imagenet-pretrained]}
+mini-imagenet-ridge: {extends: [part/mini-imagenet-pretrained]}
+mini-imagenet-logistic: {extends: [part/mini-imagenet-pretrained]}
 mini-imagenet-incontext:
-  data: {train_queries: 4, tasks_per_step: 4}
-  model: {network: {filters: 32}, lr: 0.001, warmup: 0.05, heads: 2}
-mini-imagenet-simpleshot:
-  data: {crop_size: 48}
-  model: {network: {window: 3}, average: true, optimizer: muon, lr: 0.008, weight_decay: 0.05, warmup: 0.02}
-  trainer: {max_steps: 7500, val_check_interval: 2500}
-mini-imagenet-maml:
-  extends: [part/mini-imagenet-gradient]
-  data: {augment: false}
-  model: {optimizer: muon, lr: 0.004}
-  trainer: {max_steps: 3000, val_check_interval: 600}
-mini-imagenet-fomaml:
-  extends: [part/mini-imagenet-gradient]
-mini-imagenet-metasgd:
-  extends: [part/mini-imagenet-gradient]
-  model: {eval_inner_steps: null}
-mini-imagenet-mamlpp:
-  extends: [part/mini-imagenet-gradient]
-  model: {inner_steps: 2, eval_inner_steps: null}
-mini-imagenet-anil:
-  extends: [part/mini-imagenet-gradient]
-mini-imagenet-joint:
-  extends: [part/mini-imagenet-gradient]
-  model: {eval_inner_steps: 10, inner_lr: 0.01}
-  trainer: {max_steps: 500}
+  extends: [part/mini-imagenet-pretrained]
+  data: {train_ways: 5}
+  model: {heads: 2}
+mini-imagenet-maml: {extends: [part/mini-imagenet-gradient]}
+mini-imagenet-fomaml: {extends: [part/mini-imagenet-gradient]}
+mini-imagenet-metasgd: {extends: [part/mini-imagenet-gradient]}
+mini-imagenet-mamlpp: {extends: [part/mini-imagenet-gradient]}
+mini-imagenet-anil: {extends: [part/mini-imagenet-pretrained], model: {any_ways: true, normalisation: running, inner_steps: 5}}
+mini-imagenet-joint: {extends: [part/mini-imagenet-gradient]}
 mini-imagenet-lstm:
   extends: [part/mini-imagenet-gradient]
-  data: {val_episodes: 60}
-  model: {optimizer: muon, lr: 0.004, inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
-  trainer: {max_steps: 600, val_check_interval: 200}
+  model: {hidden: 8, forget_bias: 9.0}
 mini-imagenet-reptile:
-  data: {train_shots: 32, train_queries: 0, tasks_per_step: 1, val_episodes: 80, augment: false}
-  model:
-    network: {filters: 32, head_std: 0.0}
-    # With SGD inside, the features end up worse than random ones.
-    inner_optimizer: adam
-    inner_lr: 0.001
-    inner_steps: 16
-    inner_batch: 10
-    lr: 0.5
-    schedule: linear
-  trainer: {max_steps: 2200, val_check_interval: 440}
+  extends: [part/mini-imagenet-gradient]
+  data: {train_shots: 10, train_queries: 0}

@@ -163,3 +163,13 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
         own = key in ("init_args", "dict_kwargs", "class_path")
         flat |= flatten(value, prefix if own else f"{prefix}.{key}".lstrip("."))
     return flat
+
+
+def assign(settings: dict[str, Any], option: str, value: Any) -> None:
+    """Set an option by its dotted name, such as `model.network.window`."""
+    *path, last = option.split(".")
+    for name in path:
+        if not isinstance(settings.get(name), dict):
+            raise InputError(f"There is no option {option!r}.")
+        settings = settings[name].setdefault("init_args", {}) if "class_path" in settings[name] else settings[name]
+    settings[last] = value

@@ -117,7 +117,7 @@ def _configurations(results: dict[str, Result], metric: str) -> list[tuple[list[
     rows: list[tuple[str, list[str], dict[int, Result]]] = []
     for name, result in results.items():
         training = [result["training"][key] for key in ("settings", "fingerprint", "steps")]
-        start = (result["training"]["pretraining"] or {}) | {"seconds": None}
+        start = (result["training"]["pretraining"] or {}) | {"seconds": None, "hardware": None}
         model = {key: value for key, value in flatten(result["model"], "model").items() if key not in MAY_CHANGE}
         configuration = json.dumps([model, result["checkpoint"]["choice"], training, start], sort_keys=True)
         for theirs, names, seeds in rows:

@@ -9,6 +9,7 @@ from typing import Any
 from datamodules import InputError
 from datamodules.storage.files import atomic_write
 from fewshot.recipes.building import flatten, with_defaults
+from fewshot.runs.folder import MAY_CHANGE
 
 RESULT_FORMAT = 2
 #: The definition of a metric that is the built-in objective's.
@@ -45,7 +46,18 @@ def read_result(path: Path) -> Result:
         raise InputError(f"{path} has format {version}, which needs a newer fewshot. Upgrade the package.")
     if missing := {"episodes", "loss", "per_episode", "data", "model", "checkpoint", "training"} - result.keys():
         raise InputError(f"{path} is damaged: it lacks {min(missing)!r}. Run `fewshot test` again.")
-    return _from_format_1(result) if version == 1 else result
+    return _with_newer_options(_from_format_1(result) if version == 1 else result)
+
+
+def _with_newer_options(result: Result) -> Result:
+    """Options that its release did not have are at their defaults, so that it pools with a later run's seeds."""
+    settings, model = result["training"]["settings"], with_defaults(result["model"])
+    known = flatten(result["model"], "model")
+    present = flatten({"model": model, "data": with_defaults({"class_path": settings.get("data")})})
+    newer = {key: x for key, x in present.items() if key not in {*known, *MAY_CHANGE} and x is not None}
+    # A result leaves out settings that are null, so a default is taken only where null is no choice.
+    newer.pop("data.ways", None)
+    return result | {"model": model, "training": result["training"] | {"settings": newer | settings}}
 
 
 def _from_format_1(result: Result) -> Result:
@@ -58,10 +70,7 @@ def _from_format_1(result: Result) -> Result:
     elif "accuracy" in result:  # Whatever metric came second got that name.
         metrics["accuracy"] = {"better": None, "definition": definition}  # type: ignore[dict-item]
     name, monitor = ("classification", "accuracy") if classifies else ("regression", "loss")
-    before, model = flatten(result["model"], "model"), with_defaults(result["model"])
-    newer = {key: value for key, value in flatten(model, "model").items() if key not in before and value is not None}
-    result["training"]["settings"] = newer | result["training"]["settings"]
-    return result | {"format": 2, "model": model, "objective": {"name": name, "monitor": monitor, "metrics": metrics}}
+    return result | {"format": 2, "objective": {"name": name, "monitor": monitor, "metrics": metrics}}
 
 
 def in_percent(result: Result, metric: str) -> bool:

@@ -16,11 +16,11 @@ from fewshot.adaptation.objectives import objective_named
 from fewshot.adaptation.task import running
 from fewshot.execution.probing import on_either, probing
 from fewshot.learners.base import MetaLearner
-from fewshot.recipes.building import flatten
+from fewshot.recipes.building import assign, flatten
 from fewshot.reports.results import RESULT_FORMAT, STANDARD, Result, read_result, write_result
 from fewshot.runs import provenance
 from fewshot.runs.folder import MAY_CHANGE
-from fewshot.runs.protocol import Changes, Protocol, StoredRun, assign, prepare
+from fewshot.runs.protocol import Changes, Protocol, StoredRun, prepare
 
 
 def evaluate(

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from datamodules import EpisodicDataModule, ImageFolder, InputError
 from datamodules.base import Dimensions
 from fewshot import presets
+from fewshot.adaptation.normalisation import stored_norms
 from fewshot.execution.diagnosis import DivergedError
 from fewshot.learners.base import MetaLearner
 from fewshot.learners.footprint import WeightBudget, check_memory
@@ -24,9 +25,10 @@ from fewshot.runs.checkpoints import AtomicCheckpointIO
 from fewshot.runs.folder import Config, RunFolder
 from fewshot.runs.keeper import RunKeeper
 from fewshot.runs.options import check_trainer_options, refuse_idle
-from fewshot.runs.provenance import RunRecord, hardware
+from fewshot.runs.provenance import RunRecord
 from fewshot.runs.signals import Interrupted
 from fewshot.runs.sizing import fill_sizes, sizes_that_fit
+from fewshot.runs.stage import settle_stage
 from fewshot.runs.starting import init_from
 from fewshot.training.checkpoints import Checkpoint, read_checkpoint
 from fewshot.training.leaks import Seen
@@ -55,6 +57,7 @@ class Run:
         resuming = folder.last.exists() and folder.config_file.exists()
         check_trainer_options(settings["trainer"], True, folder.read_config()["trainer"] if resuming else {})
         self.data = self._build_data()
+        self._settle_stage(folder.read_config() if resuming else None)
         folder.check_same_run(settings)
         self.stored = read_checkpoint(folder.last) if folder.last.exists() else None
         self.trainer: Trainer | None = None
@@ -75,6 +78,14 @@ class Run:
             data = build(self.settings["data"])
         fill_sizes(self.settings["model"], data.dimensions())
         return data
+
+    def _settle_stage(self, stored: Config | None) -> None:
+        """A run that has begun keeps the stage that it had, however it is extended."""
+        remark = settle_stage(self.settings, self.chosen())
+        if stored is not None and "pretrain_steps" not in self.typed:
+            self.settings["pretrain_steps"] = stored.get("pretrain_steps")
+        if remark and stored is None:
+            self.say(remark)
 
     def _check_image_size(self, data: EpisodicDataModule) -> None:
         """Decoding a folder into large images takes long, so a task that cannot fit is refused first."""
@@ -108,15 +119,24 @@ class Run:
             raise InputError(f"{self.folder.last} was not written by `fewshot fit`. Start from it with --init_from.")
         return RunRecord(**checkpoint["fewshot"]["run"])
 
-    def train(self, make_trainer: MakeTrainer) -> None:
-        """Train to the end, or raise `Interrupted`. `make_trainer` takes callbacks, and options to override."""
+    def train(self, make_trainer: MakeTrainer, pretrain: Callable[["Run"], Path]) -> None:
+        """Train to the end, or raise `Interrupted`.
+
+        Args:
+            make_trainer: Takes callbacks, and options to override.
+            pretrain: Finishes this run's pre-training stage, and says where that is.
+        """
         learner, record = self._learner()
         folder, first = self.folder, self.stored["global_step"] if self.stored else 0
         keeper = RunKeeper(
             folder, record, self.settings["checkpoint_seconds"], lambda: folder.write_config(self.settings)
         )
         trainer = self.trainer = make_trainer([keeper], **self._trainer_options(first))
-        keeper.record.hardware = hardware(trainer)
+        keeper.record.note_hardware(trainer)
+        if self.settings["pretrain"] and not self.stored:
+            self._check_before_stage(trainer, learner, keeper.record)
+            init_from(learner, pretrain(self))
+            seed_everything(self.settings["seed_everything"], verbose=False)  # Whether or not the stage ran.
         self._check(trainer, learner, keeper.record)
         with folder.locked() if trainer.is_global_zero else nullcontext():
             # Again, now that no other job can be writing.
@@ -167,6 +187,13 @@ class Run:
             "enable_checkpointing": True,
         }
 
+    def _check_before_stage(self, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
+        """What can be refused is, before the wait. A copy is checked, with stand-ins for the stage's statistics."""
+        trial = copy.deepcopy(learner)
+        for layer in stored_norms(trial.network).values():
+            layer.get_buffer("running_var").fill_(2)
+        self._check(trainer, trial, record)
+
     def _check(self, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
         data = self.data
         data.trainer = learner.trainer = trainer
@@ -177,19 +204,17 @@ class Run:
         data.setup("fit")
         prepare(learner, data, "fit")
         if not self.stored:
-            refuse_idle(learner, data, self._chosen())
+            refuse_idle(learner, data, self.chosen())
         if "val" in data.splits("fit"):
             learner.history.seen.refuse(data, "val")
             record.validated_on = Seen.of(data, "val").examples if data.splitter else []
         learner.check(data, "fit")
 
-    def _chosen(self) -> list[str]:
+    def chosen(self) -> list[str]:
         """The options that the user typed with another value than the preset's, or the default."""
         settings = self.settings
         network = settings["model"].get("init_args", {}).get("network") or {}
-        bare = {key: {"class_path": settings[key]["class_path"]} for key in ("model", "data")}
-        usual = flatten(with_defaults(bare)) | flatten(
-            with_defaults({"class_path": network.get("class_path")}), "model.network"
-        )
+        classes = {"model": settings["model"], "data": settings["data"], "model.network": network}
+        usual = flatten({key: with_defaults({"class_path": x.get("class_path")}) for key, x in classes.items()})
         usual |= flatten(presets.settings(settings["preset"])) if settings["preset"] in presets.names() else {}
         return [key for key, value in flatten(settings).items() if key in self.typed and value != usual.get(key)]

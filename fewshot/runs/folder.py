@@ -1,7 +1,7 @@
 """A run folder, and the rules for starting or resuming the run in it."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,17 @@ MAY_CHANGE = {
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.max_time"),
     "trainer.log_every_n_steps",
 }
-_SETTINGS = {"seed_everything", "trainer", "model", "data", "preset", "init_from", "checkpoint_seconds"}
+_SETTINGS = {
+    "seed_everything",
+    "trainer",
+    "model",
+    "data",
+    "preset",
+    "checkpoint_seconds",
+    "init_from",
+    "pretrain",
+    "pretrain_steps",
+}
 _HEADER = b"# The settings of this run. `fewshot fit` writes this file.\n"
 
 
@@ -133,4 +143,19 @@ class RunFolder:
         with held:
             remove_partial_files(self.path)
             remove_partial_files(self.last.parent)
+            yield
+
+    @contextmanager
+    def in_turn(self, on_waiting: Callable[[], None]) -> Iterator[None]:
+        """Wait until no other job is at work on this folder as its pre-training stage."""
+        lock = FileLock(self.path / ".stage.lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            on_waiting()
+            held = lock.acquire(poll_interval=1)
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Use another --run_dir.") from error
+        with held:
             yield

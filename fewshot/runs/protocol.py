@@ -18,7 +18,7 @@ from fewshot.adaptation.normalisation import require_running_statistics
 from fewshot.adaptation.task import running
 from fewshot.execution.probing import probing
 from fewshot.learners.base import MetaLearner
-from fewshot.recipes.building import build, check_stored, flatten
+from fewshot.recipes.building import assign, build, check_stored, flatten
 from fewshot.runs.checkpoints import find_checkpoint
 from fewshot.runs.folder import Config, RunFolder, differences
 from fewshot.runs.options import refuse, refuse_idle
@@ -59,16 +59,6 @@ class StoredRun:
             "data": self.config["data"],
             "trainer": {"precision": "64-true" if record["float64"] else None},
         }
-
-
-def assign(settings: Config, option: str, value: Any) -> None:
-    """Set an option by its dotted name, such as `model.network.window`."""
-    *path, last = option.split(".")
-    for name in path:
-        if not isinstance(settings.get(name), dict):
-            raise InputError(f"There is no option {option!r}.")
-        settings = settings[name].setdefault("init_args", {}) if "class_path" in settings[name] else settings[name]
-    settings[last] = value
 
 
 @dataclass
@@ -155,7 +145,7 @@ def _take_other_source(run: StoredRun, protocol: Protocol, split: Split, typed: 
 
 def _refuse_renaming(run: StoredRun, data: EpisodicDataModule, seen: Seen) -> None:
     """Where only the names of the training classes are known, one that has gone may be any class now."""
-    if data.splitter and seen.names and not run.config.get("init_from"):
+    if data.splitter and seen.names and not run.checkpoint["fewshot"]["pretraining"]:
         present = Seen({"": [name for split in SPLITS for name in getattr(data.load(split), "classes", ())]})
         for name in (name for names in seen.names.values() for name in names if not present.named(name)):
             raise InputError(

@@ -32,6 +32,11 @@ class RunRecord:
     diverged: bool = False
     validated_on: list[str] = field(default_factory=list)
 
+    def note_hardware(self, trainer: Trainer) -> None:
+        """`seconds` is of every job that the run took, so each kind of machine is named."""
+        kinds = [*filter(None, self.hardware.split(", then ")), hardware(trainer)]
+        self.hardware = ", then ".join(dict.fromkeys(kinds))
+
 
 def versions() -> dict[str, str]:
     packages = {name: version(name) for name in ("fewshot", "torch", "lightning")}

@@ -70,9 +70,13 @@ def init_from(learner: MetaLearner, source: str | Path | Mapping[str, Any]) -> M
     if is_run:
         record = stored["fewshot"]
         learner.history.seen.add(Seen(**record["seen"]))
-        seconds = record.get("run", {}).get("seconds")
-        method = str(record["model"]["class_path"]).rpartition(".")[2]
-        learner.history.pretraining = {"method": method, "steps": stored["global_step"], "seconds": seconds}
+        run, earlier = record.get("run", {}), record.get("pretraining") or {}
+        learner.history.pretraining = {
+            "method": str(record["model"]["class_path"]).rpartition(".")[2],
+            "steps": stored["global_step"],
+            "seconds": run.get("seconds") and run["seconds"] + (earlier.get("seconds") or 0),
+            "hardware": run.get("hardware"),
+        }
     else:
         learner.history.pretraining = {"method": "a state dict", "steps": None, "seconds": None}
     used = set(places.values())
