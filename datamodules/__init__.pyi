@@ -4,6 +4,7 @@ from .sampling.classes import ClassTasks as ClassTasks
 from .sampling.episode import Batch as Batch
 from .sampling.episode import Episode as Episode
 from .sampling.episode import EpisodeSize as EpisodeSize
+from .sampling.episode import MixedBatch as MixedBatch
 from .sampling.episode import Split as Split
 from .sampling.randomness import Draws as Draws
 from .sampling.tasks import Tasks as Tasks

@@ -3,16 +3,17 @@
 import os
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lightning import LightningDataModule
 
-from datamodules.errors import InputError, require_at_least, require_at_most
+from datamodules.errors import InputError, require_at_least, require_at_most, require_one_of
 from datamodules.sampling import nested
 from datamodules.sampling.classes import ClassTasks, MiniBatches
 from datamodules.sampling.episode import Episode, EpisodeSize, Split
 from datamodules.sampling.loader import EpisodeLoader
 from datamodules.sampling.randomness import Draws
+from datamodules.sampling.shapes import Count, Ranges, Shapes, bounds, size_and_shapes
 from datamodules.sampling.splitting import Splitter
 from datamodules.sampling.tasks import Tasks
 from datamodules.storage.memory import require_memory
@@ -45,9 +46,12 @@ class EpisodicDataModule(LightningDataModule, ABC):
     """Streams of episodes, each a pure function of (seed, split, index). Subclasses write `load`.
 
     Args:
-        ways: Classes in an episode, or null for regression.
-        shots: Support examples of each class.
+        ways: Classes in an episode, or null for regression. A pair is a range, drawn from for each episode.
+        shots: Support examples of each class. A pair is a range, drawn from for each class.
         queries: Query examples of each class.
+        sampling: Under `meta-dataset`, that benchmark's rule sets all three, in training too.
+        query_imbalance: Draw the classes' shares of the queries from a Dirichlet distribution of this
+            concentration, in training too. Lower is less even.
         train_ways: Ways in training, if they differ from evaluation's.
         train_shots: Shots in training, if they differ from evaluation's.
         train_queries: Queries in training, if they differ from evaluation's.
@@ -66,11 +70,13 @@ class EpisodicDataModule(LightningDataModule, ABC):
     def __init__(
         self,
         *,
-        ways: int | None = 5,
-        shots: int = 1,
+        ways: Count | None = 5,
+        shots: Count = 1,
         queries: int = 15,
-        train_ways: int | None = None,
-        train_shots: int | None = None,
+        sampling: Literal["uniform", "meta-dataset"] = "uniform",
+        query_imbalance: float | None = None,
+        train_ways: Count | None = None,
+        train_shots: Count | None = None,
         train_queries: int | None = None,
         tasks_per_step: int = 8,
         supervised_batch: int | None = None,
@@ -81,22 +87,32 @@ class EpisodicDataModule(LightningDataModule, ABC):
         num_workers: int = 0,
     ) -> None:
         super().__init__()
-        require_at_least(2, ways=ways, train_ways=train_ways, supervised_batch=supervised_batch)
-        require_at_least(1, shots=shots, queries=queries, train_shots=train_shots)
+        counts = {"ways": ways, "train_ways": train_ways, "shots": shots, "train_shots": train_shots}
+        for name, count in counts.items():
+            require_at_least(1 + name.endswith("ways"), **{name: count and bounds(name, count)[0]})
+        require_one_of(("uniform", "meta-dataset"), sampling=sampling)
+        require_at_least(2, supervised_batch=supervised_batch)
+        require_at_least(1, queries=queries)
+        require_at_least(1e-3, query_imbalance=query_imbalance)
+        require_at_most(10**6, query_imbalance=query_imbalance)
         require_at_least(1, tasks_per_step=tasks_per_step, val_episodes=val_episodes)
         require_at_least(1, test_episodes=test_episodes)
         require_at_least(0, train_queries=train_queries, num_workers=num_workers)
         require_at_most(MAX_EPISODES, val_episodes=val_episodes, test_episodes=test_episodes)
         require_at_most(MAX_TASKS_PER_STEP, tasks_per_step=tasks_per_step)
         require_at_most(MAX_WORKERS, num_workers=num_workers)
-        if ways is None and (train_ways or supervised_batch):
-            raise InputError("Regression tasks have no classes: unset train_ways and supervised_batch.")
-        if max(shots, queries, train_shots or 0, train_queries or 0) > MAX_EXAMPLES_PER_CLASS:
-            raise InputError(f"Shots and queries are limited to {MAX_EXAMPLES_PER_CLASS:,} each.")
-        self.eval_size = EpisodeSize(ways, shots, queries)
-        self.train_size = EpisodeSize(
-            train_ways or ways, train_shots or shots, queries if train_queries is None else train_queries
+        rule = sampling == "meta-dataset", query_imbalance
+        if ways is None and (train_ways or supervised_batch or any(rule)):
+            raise InputError(
+                "Regression tasks have no classes: unset train_ways, supervised_batch, sampling and query_imbalance."
+            )
+        self.eval_size, self._eval_shapes = size_and_shapes(ways, shots, queries, *rule)
+        self.train_size, self._train_shapes = size_and_shapes(
+            train_ways or ways, train_shots or shots, queries if train_queries is None else train_queries, *rule
         )
+        if max(*self.eval_size[1:], *self.train_size[1:]) > MAX_EXAMPLES_PER_CLASS:
+            raise InputError(f"Shots and queries are limited to {MAX_EXAMPLES_PER_CLASS:,} each.")
+        self.sampling, self.query_imbalance = sampling, query_imbalance
         self.tasks_per_step = tasks_per_step
         self.supervised_batch = supervised_batch
         self.val_episodes = val_episodes
@@ -117,8 +133,24 @@ class EpisodicDataModule(LightningDataModule, ABC):
 
     def idle_options(self) -> dict[str, str]:
         """The options that the other settings leave without effect, each with the reason."""
-        reason = "supervised_batch replaces the training episodes"
-        return dict.fromkeys(("train_ways", "train_shots", "train_queries") if self.supervised_batch else (), reason)
+        training = "train_ways", "train_shots", "train_queries"
+        if self.sampling == "meta-dataset":
+            return dict.fromkeys(
+                ("ways", "shots", "queries", *training), "Meta-Dataset's rule sets the episodes' shape"
+            )
+        return dict.fromkeys(
+            training if self.supervised_batch else (), "supervised_batch replaces the training episodes"
+        )
+
+    def protocol(self) -> dict[str, Any]:
+        """The shape of evaluation episodes, as a result file gives it."""
+        protocol, shapes = self.eval_size._asdict(), self._eval_shapes
+        if isinstance(shapes, Ranges):
+            ranges = {"ways": shapes.way_range, "shots": shapes.shot_range}
+            protocol |= {name: [least, most] for name, (least, most) in ranges.items() if least < most}
+        elif shapes:
+            protocol = dict.fromkeys(protocol)
+        return protocol | {"sampling": self.sampling, "query_imbalance": self.query_imbalance}
 
     def preprocessing(self) -> dict[str, Any] | None:
         """How raw files become inputs, as primitives. Checkpoints keep it for `predict` and `export`."""
@@ -156,20 +188,22 @@ class EpisodicDataModule(LightningDataModule, ABC):
         x, y, _, _ = self.sample(split)
         return sum(part[0].nbytes for part in nested.tensors((x, y)))
 
-    def sample(self, split: Split) -> Episode:
+    def sample(self, split: Split, ways: int | None = None) -> Episode:
         """A first episode, with at most one example of each class in each set, to learn shapes from."""
         size = self.size(split)
-        small = size._replace(shots=1, queries=min(1, size.queries))
+        small = EpisodeSize(ways or size.ways, 1, min(1, size.queries))
         return self.tasks(split).draw(Draws(self._seed(split), split, [0]), small).select(0)
 
     def examples(self, split: Split) -> tuple[int, int]:
-        """How many support examples and queries an episode of the split holds."""
+        """How many support examples and queries an episode of the split holds, at most."""
+        if shapes := self.shapes(split):
+            return shapes.most_examples(self.tasks(split).class_count)
         size = self.size(split)
         groups = 1 if split == "train" and self.supervised_batch else size.ways or 1
         return groups * size.shots, groups * size.queries
 
     def size(self, split: Split) -> EpisodeSize:
-        """The ways, shots and queries of the split's episodes."""
+        """The ways, shots and queries of the split's episodes or, where they vary, that it must be able to fill."""
         if split != "train":
             return self.eval_size
         if self.supervised_batch:
@@ -178,10 +212,23 @@ class EpisodicDataModule(LightningDataModule, ABC):
             return EpisodeSize(len(tasks.classes), self.supervised_batch, 0)
         return self.train_size
 
+    def shapes(self, split: Split) -> Shapes | None:
+        """The rule of the split's episodes, if they vary in shape."""
+        if split != "train":
+            return self._eval_shapes
+        return None if self.supervised_batch else self._train_shapes
+
+    def ways(self, split: Split, index: int) -> int | None:
+        """The classes in that episode of the split."""
+        if (ways := self.size(split).ways) and (shapes := self.shapes(split)):
+            return shapes.ways(Draws(self._seed(split), split, [index]), self.tasks(split).class_count)
+        return ways
+
     def episode(self, split: Split, index: int) -> Episode:
         """Episode `index` of a split, with no task dimension."""
-        draws = Draws(self._seed(split), split, [index])
-        return self.tasks(split).draw(draws, self.size(split)).select(0)
+        tasks, draws, size = self.tasks(split), Draws(self._seed(split), split, [index]), self.size(split)
+        shapes = self.shapes(split)
+        return (tasks.draw_shaped(draws, size, shapes) if shapes else tasks.draw(draws, size)).select(0)
 
     def dimensions(self) -> Dimensions:
         """The sizes that a network must be built for."""
@@ -243,7 +290,7 @@ class EpisodicDataModule(LightningDataModule, ABC):
 
     def _loader(self, split: Split, batch_size: int, episodes: int) -> EpisodeLoader:
         stream = self.tasks(split), self.size(split), self._seed(split), split
-        loader = EpisodeLoader(*stream, batch_size, episodes, self.objective)
+        loader = EpisodeLoader(*stream, batch_size, episodes, self.objective, shapes=self.shapes(split))
         loader.num_workers = self.num_workers
         if self.trainer:
             loader.rank, loader.world_size = self.trainer.global_rank, self.trainer.world_size

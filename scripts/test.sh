@@ -7,6 +7,7 @@ cd "$(dirname "$0")/.."
 [[ -x .venv/bin/python ]] || "${PYTHON:-python3}" -m venv .venv
 .venv/bin/python -m pip install --quiet --editable '.[dev]'
 scripts/install_learn2learn.sh .venv/bin/python
+.venv/bin/python -m pip install --quiet --no-deps easyfsl==1.5.0
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy

@@ -37,6 +37,16 @@ METHODS = {
     "lstm": lambda net: fewshot.LSTMMetaLearner(net(3), inner_lr=0.2, inner_steps=2, hidden=3, lr=0.01),
     "maml-any": lambda net: fewshot.MAML(net(None), any_ways=True, inner_steps=2, normalisation="running", lr=0.01),
     "reptile-any": lambda net: fewshot.Reptile(net(None), any_ways=True, inner_steps=3, inner_batch=4, inner_lr=0.1),
+    "protomaml": lambda net: fewshot.ProtoMAML(net(None), inner_lr=0.05, inner_steps=2, lr=0.01),
+    "boil": lambda net: fewshot.BOIL(net(3), inner_lr=0.5, inner_steps=2, lr=0.01),
+    "imaml": lambda net: fewshot.ImplicitMAML(
+        net(3), inner_lr=0.05, inner_steps=4, regulariser=10, solver_steps=2, lr=0.02
+    ),
+    "metacurvature": lambda net: fewshot.MetaCurvature(net(3), inner_lr=0.2, lr=0.01),
+    "metabaseline": lambda net: fewshot.MetaBaseline(net(None), lr=0.01),
+    "feat": lambda net: fewshot.FEAT(net(None), temperature=4.0, lr=0.01),
+    "relation": lambda net: fewshot.RelationNetwork(net(None), hidden=16, lr=0.01),
+    "baselinepp": lambda net: fewshot.BaselinePlusPlus(net(None), classes=24, head_steps=3, lr=0.01),
     "protonet": lambda net: fewshot.ProtoNet(net(None), lr=0.01),
     "matching": lambda net: fewshot.MatchingNetwork(net(None), lr=0.01),
     "matching-context": lambda net: fewshot.MatchingNetwork(net(None), full_context=True, lr=0.01),
@@ -45,6 +55,7 @@ METHODS = {
     "simpleshot": lambda net: fewshot.SimpleShot(net(None), classes=24, lr=0.01),
     "incontext": lambda net: fewshot.InContext(net(None), outputs=3, width=16, heads=1, layers=1, lr=0.01),
 }
+TRANSDUCTIVE = fewshot.BDCSPN, fewshot.LaplacianShot, fewshot.TIM, fewshot.AlphaTIM, fewshot.PTMAP
 
 
 class Patterns(datamodules.EpisodicDataModule):

@@ -14,6 +14,7 @@ from datamodules.sampling.augment import Augment
 from datamodules.sampling.episode import Episode, EpisodeSize
 from datamodules.sampling.nested import Nested
 from datamodules.sampling.randomness import Draws, global_seed
+from datamodules.sampling.shapes import Shapes
 from datamodules.sampling.tasks import Tasks
 from datamodules.storage.digests import digest_of
 from datamodules.storage.items import ArrayItems, Ids, Items, RowNumbers
@@ -73,6 +74,27 @@ class ClassTasks(Tasks):
         rows = self._rows[self._starts[classes][..., None] + members]
         support = self._shuffled(draws, rows[..., : size.shots])
         return Episode(*support, *self._shuffled(draws, rows[..., size.shots :]))
+
+    @property
+    def class_count(self) -> int:
+        return len(self.classes)
+
+    def draw_shaped(self, draws: Draws, size: EpisodeSize, shapes: Shapes) -> Episode:
+        if type(self).draw is not ClassTasks.draw:
+            return super().draw_shaped(draws, size, shapes)
+        [classes] = draws.choose(shapes.ways(draws, len(self.classes)), len(self.classes))
+        shots, queries = shapes.counts(draws, sizes := self._sizes[classes])
+        # A smaller class has picks to spare, which are never used.
+        place = np.arange((shots + queries).max())
+        members = self._starts[classes, None] + draws.choose(len(place), sizes[None])[0]
+        parts = []
+        for taken in (place < shots[:, None], (place >= shots[:, None]) & (place < (shots + queries)[:, None])):
+            order = draws.permutation(taken.sum())
+            parts += [
+                self._inputs(draws, self._rows[members[taken]][order]),
+                torch.from_numpy(taken.nonzero()[0][order]),
+            ]
+        return Episode(*parts)
 
     def _shuffled(self, draws: Draws, rows: Ids) -> tuple[Nested, Tensor]:
         """Inputs and labels of (tasks, ways, examples) rows, in an order that says nothing of the label."""

@@ -1,5 +1,6 @@
 """What a DataModule hands to a learner."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -63,13 +64,16 @@ class Batch:
         total: Tasks in the step, over all processes.
         objective: The name of what the source takes these tasks to be, such as `regression`.
         items: The store that the rows refer to, if its inputs recur unchanged. A learner may embed each just once.
+        variety: How many shapes the stream's episodes can have.
     """
+
+    variety: float = 1
 
     # Not a dataclass, which Lightning would copy field by field at every step.
     def __init__(
         self,
         drawn: Episode,
-        indices: range,
+        indices: Sequence[int],
         seeds: list[int],
         ways: int | None,
         total: int,
@@ -81,6 +85,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    @property
+    def groups(self) -> list["Batch"]:
+        """Its tasks by their shape, as in a `MixedBatch`."""
+        return [self]
 
     @property
     def episodes(self) -> Episode:
@@ -95,6 +104,20 @@ class Batch:
         """Move the episodes to `device`, in place. Lightning calls this. Row numbers stay on the host."""
         if self.items is None:
             self.drawn = nested.each(lambda part: part.to(device, non_blocking=non_blocking), self.drawn)
+        return self
+
+
+class MixedBatch:
+    """The same for tasks of varying shape, as one `Batch` of each shape."""
+
+    def __init__(self, groups: list[Batch], total: int, variety: float) -> None:
+        self.groups, self.total, self.variety = groups, total, variety
+
+    def __len__(self) -> int:
+        return sum(map(len, self.groups))
+
+    def to(self, device: torch.device, non_blocking: bool = True) -> Self:
+        self.groups = [group.to(device, non_blocking) for group in self.groups]
         return self
 
 

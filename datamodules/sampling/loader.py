@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +17,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from datamodules.errors import InputError
-from datamodules.sampling.episode import Batch, Episode, EpisodeSize, Split
+from datamodules.sampling import nested
+from datamodules.sampling.episode import Batch, Episode, EpisodeSize, MixedBatch, Split
 from datamodules.sampling.randomness import Draws
+from datamodules.sampling.shapes import Shapes
 from datamodules.sampling.tasks import Tasks
 from datamodules.storage.items import Items
 
@@ -32,6 +35,7 @@ class EpisodeLoader:
     Attributes:
         episodes: How many episodes one pass yields, over all ranks.
         first_batch: Where a pass starts, asked as it starts. This is all that resuming needs.
+        shapes: The rule of episodes that vary in shape. Each batch is then a `MixedBatch`.
     """
 
     tasks: Tasks
@@ -45,23 +49,34 @@ class EpisodeLoader:
     world_size: int = 1
     num_workers: int = 0
     first_batch: Callable[[], int] = int
+    shapes: Shapes | None = None
 
     def __len__(self) -> int:
         return -(-self.episodes // self.batch_size)
 
-    def __getitem__(self, number: int) -> Batch:
+    def __getitem__(self, number: int) -> Any:
         start = number * self.batch_size
         total = self.batch_size if self.split == "train" else min(self.batch_size, self.episodes - start)
         indices = range(*(start + total * r // self.world_size for r in (self.rank, self.rank + 1)))
-        about = self.size.ways, total, self.objective
         if not indices:
-            return Batch(Episode(*[torch.empty(0)] * 4), indices, [], *about)
-        draws = Draws(self.seed, self.split, indices)
+            return Batch(Episode(*[torch.empty(0)] * 4), indices, [], self.size.ways, total, self.objective)
         tasks, items = self._by_row or (self.tasks, None)
-        episodes = tasks.draw(draws, self.size)
-        if self.objective == "classification" and self.size.ways and not tasks.complete:
-            require_every_class(episodes, self.size.ways, self.split, indices)
-        return Batch(episodes, indices, draws.seeds, *about, items)
+
+        def batch(episodes: Episode, indices: Sequence[int], ways: int | None) -> Batch:
+            if self.objective == "classification" and ways and not tasks.complete:
+                require_every_class(episodes, ways, self.split, indices)
+            seeds = Draws(self.seed, self.split, indices).seeds
+            return Batch(episodes, indices, seeds, ways, total, self.objective, items)
+
+        if self.shapes is None:
+            return batch(tasks.draw(Draws(self.seed, self.split, indices), self.size), indices, self.size.ways)
+        alike: dict[Any, dict[int, Episode]] = defaultdict(dict)
+        for index in indices:
+            ways = self.size.ways and self.shapes.ways(Draws(self.seed, self.split, [index]), tasks.class_count)
+            episode = tasks.draw_shaped(Draws(self.seed, self.split, [index]), self.size, self.shapes)
+            alike[ways, *(part.shape for part in nested.tensors(episode))][index] = episode
+        groups = [batch(nested.concatenate([*each.values()]), [*each], ways) for (ways, *_), each in alike.items()]
+        return MixedBatch(groups, total, self.shapes.variety)
 
     @cached_property
     def _by_row(self) -> tuple[Tasks, Items] | None:
@@ -84,7 +99,7 @@ class EpisodeLoader:
         yield from batches
 
 
-def require_every_class(episodes: Episode, ways: int, split: str, indices: range) -> None:
+def require_every_class(episodes: Episode, ways: int, split: str, indices: Sequence[int]) -> None:
     """A class with no support example has no mean and no evidence, and would end as a NaN."""
     labels = episodes.support_y
     if labels.ndim == 2 and not labels.is_floating_point():  # The learner's objective judges any other kind.

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# Each succeeds 95 times in 100, or more.
+_GAMMA_TRIES = 12
 
 
 def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -54,6 +56,17 @@ class Draws:
         """Standard normal values, by the Box-Muller transform."""
         radius = np.sqrt(-2 * np.log1p(-self.uniform(*shape)))
         return radius * np.cos(2 * np.pi * self.uniform(*shape))
+
+    def dirichlet(self, concentration: float, count: int) -> NDArray[np.float64]:
+        """`count` shares that sum to 1, from gamma variates by Marsaglia and Tsang's method (2000)."""
+        d = concentration + 2 / 3  # For a shape one higher, which that method needs, and the last line undoes.
+        x = self.normal(count, _GAMMA_TRIES)
+        v = np.maximum(1 + x / np.sqrt(9 * d), 1e-30) ** 3
+        accepted = np.log1p(-self.uniform(count, _GAMMA_TRIES)) < x**2 / 2 + d * (1 - v + np.log(v))
+        logs = np.log(np.take_along_axis(v, accepted.argmax(-1)[..., None], -1)[..., 0])
+        logs += np.log1p(-self.uniform(count)) / concentration
+        weights = np.exp(logs - logs.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
 
     def permutation(self, size: int) -> NDArray[np.int64]:
         """A random order of range(size) for each index."""

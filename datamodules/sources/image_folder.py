@@ -16,11 +16,11 @@ from datamodules.sampling.classes import ClassTasks, rows_by_class
 from datamodules.sampling.episode import SPLITS, Split
 from datamodules.sampling.splitting import Splitter
 from datamodules.storage.cache import CachedImages, cached_images
+from datamodules.storage.class_lists import SPLIT_NAMES, listed_classes
 from datamodules.storage.images import ImageFormat, class_folders, visible
 from datamodules.storage.items import Ids
 from datamodules.storage.names import folded
 
-_SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _DUPLICATES_LISTED = 10
 
 
@@ -31,6 +31,8 @@ class ImageFolder(EpisodicDataModule):
 
     Args:
         root: The folder. It may be read-only.
+        classes: A folder with `train`, `val` and `test` lists of the classes under `root`, as text, CSV or
+            EasyFSL's JSON. Classes that they leave out are not read.
         size: The side that images are squashed to.
         channels: 3 for colour, 1 for grey.
         augment: Crop, flip and colour-jitter training images.
@@ -46,6 +48,7 @@ class ImageFolder(EpisodicDataModule):
         self,
         root: str | Path | None = None,
         *,
+        classes: str | Path | None = None,
         size: int = 84,
         channels: int = 3,
         augment: bool = False,
@@ -60,10 +63,12 @@ class ImageFolder(EpisodicDataModule):
             raise InputError("Set --data.root to a folder that holds a subfolder of images for each class.")
         self.root, self.format, self.augment = Path(root).expanduser(), ImageFormat(size, channels), augment
         self.splitter = Splitter(split_seed, val_classes, test_classes)
+        self.lists = None if classes is None else Path(classes).expanduser()
 
     def idle_options(self) -> dict[str, str]:
-        options = ("split_seed", "val_classes", "test_classes") if self._split_folders else ()
-        return super().idle_options() | dict.fromkeys(options, f"{self.root} has split folders")
+        options = ("split_seed", "val_classes", "test_classes") if self.lists or self._split_folders else ()
+        reason = "--data.classes lists the split" if self.lists else f"{self.root} has split folders"
+        return super().idle_options() | dict.fromkeys(options, reason)
 
     def preprocessing(self) -> dict[str, Any]:
         return self.format.record()
@@ -82,15 +87,20 @@ class ImageFolder(EpisodicDataModule):
 
     @cached_property
     def _split_folders(self) -> dict[str | None, Path]:
-        folders = {_SPLIT_FOLDERS.get(path.name.lower()): path for path in visible(self.root, "*/")}
+        folders = {SPLIT_NAMES.get(path.name.lower()): path for path in visible(self.root, "*/")}
         return folders if "train" in folders and folders.keys() & {"val", "test"} else {}
 
     def _names(self, split: Split) -> list[str]:
-        return list(self._classes[split]) if self._split_folders else self.splitter(self._classes[None], split)
+        return self.splitter(self._classes[None], split) if None in self._classes else list(self._classes[split])
 
     @cached_property
     def _classes(self) -> dict[Split | None, dict[str, list[Path]]]:
-        """The files of each class, by split folder, or under `None` where there are none."""
+        """The files of each class, by split, or under `None` where nothing gives one."""
+        if self.lists:
+            if self._split_folders:
+                raise InputError(f"{self.root} has split folders of its own. Leave --data.classes unset.")
+            files = class_folders(self.root)
+            return {s: {name: files[name] for name in names} for s, names in listed_classes(self.lists, files).items()}
         if not (folders := self._split_folders):
             return {None: class_folders(self.root)}
         for missing in sorted(set(SPLITS) - folders.keys()):

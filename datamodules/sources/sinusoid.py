@@ -11,6 +11,7 @@ from datamodules.base import EpisodicDataModule
 from datamodules.errors import InputError, require_at_least
 from datamodules.sampling.episode import Episode, EpisodeSize, Split
 from datamodules.sampling.randomness import Draws
+from datamodules.sampling.shapes import Count
 from datamodules.sampling.tasks import Tasks
 from datamodules.storage.digests import digest_of
 
@@ -73,7 +74,7 @@ class Sinusoid(EpisodicDataModule):
         noise: float = 0.0,
         query_grid: bool = False,
         ways: int | None = None,
-        shots: int = 10,
+        shots: Count = 10,
         queries: int = 10,
         tasks_per_step: int = 25,
         **kwargs: Any,

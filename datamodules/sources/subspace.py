@@ -29,6 +29,10 @@ class Clusters(Tasks):
         # Rounded, because the last bits of a QR decomposition vary between machines.
         return digest_of(self.centres.round(5).tobytes(), repr(self.noise).encode())
 
+    @property
+    def class_count(self) -> int:
+        return len(self.centres)
+
     def check(self, size: EpisodeSize, split: str) -> None:
         size.require_classes(len(self.centres), split, "Lower --data.ways or raise --data.classes.")
 

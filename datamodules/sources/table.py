@@ -14,6 +14,7 @@ from datamodules.base import EpisodicDataModule
 from datamodules.errors import InputError
 from datamodules.sampling.classes import ClassTasks, GroupTasks, rows_by_class
 from datamodules.sampling.episode import Split
+from datamodules.sampling.shapes import Count
 from datamodules.sampling.splitting import Splitter
 from datamodules.storage.digests import digest_of
 from datamodules.storage.items import ArrayItems, Ids
@@ -99,7 +100,7 @@ class Table(EpisodicDataModule):
         encoding: str = "utf-8-sig",
         decimal: Literal[".", ","] | None = None,
         exact_labels: bool = False,
-        ways: int | None = 5,
+        ways: Count | None = 5,
         queries: int = 5,
         **kwargs: Any,
     ) -> None:

@@ -3,6 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,15 +73,19 @@ class RowNumbers(Items):
 
 
 class EmbeddedItems(Items):
-    """Features of other items, each computed the first time that it is gathered."""
+    """Features of other items, each computed the first time that it is gathered.
 
-    def __init__(self, items: Items, embed: Callable[[Tensor], Tensor]) -> None:
-        self.items = items
-        self.embed = embed
+    Args:
+        kept: Holds the features, and passes them on to another of these with the same items and embedding.
+    """
+
+    def __init__(self, items: Items, embed: Callable[[Tensor], Tensor], kept: dict[str, Any] | None = None) -> None:
+        self.items, self.embed, kept = items, embed, {} if kept is None else kept
         first = items.gather(np.zeros(1, dtype=np.int64))
-        features = embed(first)
-        self.features = features.new_empty(len(items), *features.shape[1:])
-        self.known = np.zeros(len(items), dtype=bool)
+        if not kept:
+            like = embed(first)
+            kept |= {"features": like.new_empty(len(items), *like.shape[1:]), "known": np.zeros(len(items), dtype=bool)}
+        self.features, self.known = kept["features"], kept["known"]
         self.items_per_pass = max(1, 2**19 // first.numel())
 
     def __len__(self) -> int:

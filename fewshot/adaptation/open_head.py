@@ -7,9 +7,10 @@ Nothing in it is learned across tasks, so one network serves any number of class
 step makes each row s times its class's mean z: a cosine prototype. The body has no gradient until then.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,19 +23,23 @@ from fewshot.adaptation.task import Weights
 HEAD = "head.weight"
 
 
+class Fitted(Protocol):
+    """A predictor that also knows its outputs on the support set."""
+
+    @property
+    def support_output(self) -> Tensor: ...
+    def __call__(self, query_x: Nested) -> Tensor: ...
+
+
 @dataclass
-class OpenHead:
-    """A conditioned network's features, under the head `weight`."""
+class LinearHead:
+    """A conditioned network's features, under a head whose last column is its bias."""
 
     body: Conditioned
     weight: Tensor
 
-    @cached_property
-    def _centre(self) -> Tensor:
-        return self.body.support_output.flatten(1).mean(0)
-
     def _logits(self, features: Tensor) -> Tensor:
-        return F.normalize(features.flatten(1) - self._centre, eps=1e-6) @ self.weight.T
+        return features.flatten(1) @ self.weight[:, :-1].T + self.weight[:, -1]
 
     @property
     def support_output(self) -> Tensor:
@@ -44,12 +49,23 @@ class OpenHead:
         return self._logits(self.body(query_x))
 
 
+class OpenHead(LinearHead):
+    """The same with no bias, on centred features of unit length."""
+
+    @cached_property
+    def _centre(self) -> Tensor:
+        return self.body.support_output.flatten(1).mean(0)
+
+    def _logits(self, features: Tensor) -> Tensor:
+        return F.normalize(features.flatten(1) - self._centre, eps=1e-6) @ self.weight.T
+
+
 @dataclass
 class WithOpenHead:
     """Plain steps for the head, and the method's own optimiser for the body."""
 
     body: InnerOptimiser
-    scale: float
+    rate: Callable[[int], float]
 
     def init(self, weights: Weights) -> Any:
         body = without_head(weights)
@@ -59,7 +75,7 @@ class WithOpenHead:
         changed: Weights = {}
         if body := without_head(gradients):
             changed, state = self.body.update(weights, body, loss, state)
-        return changed | {HEAD: weights[HEAD].add(gradients[HEAD], alpha=-self.scale * len(weights[HEAD]))}, state
+        return changed | {HEAD: weights[HEAD].add(gradients[HEAD], alpha=-self.rate(len(weights[HEAD])))}, state
 
 
 def without_head(weights: Weights) -> Weights:

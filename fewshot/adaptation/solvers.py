@@ -1,10 +1,12 @@
-"""Newton's method with conjugate gradients, for convex heads. No Hessian is ever formed."""
+"""Solvers for heads and for implicit gradients. No Hessian is ever formed."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from fewshot.adaptation.gradients import gradients_and_loss
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -35,6 +37,36 @@ def conjugate_gradients(operator: Operator, target: Tensor, tolerance: float) ->
         )
         squared, before = _dot(residual, residual), squared
         direction = residual.add(direction, alpha=squared / before)
+    return x
+
+
+def conjugate_gradient_steps(operator: Operator, target: Tensor, steps: int) -> Tensor:
+    """The same for a vector, by a fixed number of steps, so that tasks can run together and no GPU waits.
+
+    It stays where it is once it has converged, or has met a direction of negative curvature.
+    """
+    x, residual, direction = torch.zeros_like(target), target, target
+    squared = target @ target
+    least, going = torch.finfo(target.dtype).eps ** 2 * squared, squared > 0
+    for _ in range(steps):
+        product = operator(direction)
+        curvature = direction @ product
+        going = going & (curvature > 0) & (squared > least)
+        rate = torch.where(going, squared / curvature, 0)
+        x, residual = x + rate * direction, residual - rate * product
+        squared, before = residual @ residual, squared
+        direction = residual + torch.where(going, squared / before, 0) * direction
+    return x
+
+
+def adam_steps(loss: Callable[..., Tensor], x: Tensor, *constants: Tensor, steps: int, lr: float) -> Tensor:
+    """`x` after that many steps of Adam on `loss(x, *constants)`, at its usual settings, as a constant."""
+    mean = square = torch.zeros_like(x)
+    for step in range(1, steps + 1):
+        g, _ = gradients_and_loss(loss, [x, *constants], 1, differentiable=False)
+        mean, square = mean.lerp(g, 0.1), square.lerp(g * g, 0.001)
+        root = (1 - 0.999**step) ** 0.5
+        x = torch.addcdiv(x.detach(), mean, square.sqrt().add_(1e-8 * root), value=-lr * root / (1 - 0.9**step))
     return x
 
 

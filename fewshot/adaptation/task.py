@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules import InputError
@@ -121,3 +122,8 @@ def squared_distances(queries: Tensor, points: Tensor) -> Tensor:
     centre = points.mean(0).detach()  # Centring keeps the expansion accurate far from the origin.
     queries, points = queries - centre, points - centre
     return queries.square().sum(1, keepdim=True) - 2 * queries @ points.T + points.square().sum(1)
+
+
+def cosines(queries: Tensor, points: Tensor) -> Tensor:
+    """The cosine of every pair."""
+    return F.normalize(queries, dim=1) @ F.normalize(points, dim=1).T

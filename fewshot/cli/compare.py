@@ -1,30 +1,32 @@
-"""Rank tested runs, with paired differences over the episodes that they share."""
+"""Put tested runs side by side: a ranking of one protocol, or a paper's table of several."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from datamodules import InputError
 from datamodules.storage.files import atomic_write
 from fewshot.cli.arguments import Parser
-from fewshot.reports import figures, ranking, tabulate
-from fewshot.reports.comparison import rank
+from fewshot.reports import figures, grid, plots, ranking, tabulate
+from fewshot.reports.gathering import results_of
+from fewshot.reports.results import Result
 from fewshot.runs.outputs import claim
 
-_WRITERS = {".md": tabulate.markdown, ".tex": tabulate.latex}
 # A table that the user has since set within other text is no longer only this command's.
 _SIGNATURES = {
     ".csv": rb"\Aruns,method,seeds,",
-    ".md": rb"\A\| Runs \| Method \| Seeds \|.*\n(\|.*\n)+\Z",
-    ".tex": rb"(?s)\A\\begin\{tabular\}\S*\s+\\hline\s+Runs & Method & Seeds &.*\\end\{tabular\}\s*\Z",
+    ".md": rb"\A\| (Runs \| Method \| Seeds|Method \| \w+ [^|]*(-shot|episodes)[^|]*) \|.*\n(\|.*\n)+\Z",
+    ".tex": rb"(?s)\A\\begin\{tabular\}\S*\s+\\\w+\s+(Runs & Method & Seeds|\\multicolumn\{1\}\{c\}\{\}) &"
+    rb".*\\end\{tabular\}\s*\Z",
 }
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
     parser = Parser(command, __doc__)
-    parser.add_argument("runs", nargs="+", type=Path, help="Run folders, or result files.")
+    parser.add_argument("runs", nargs="+", help="Run folders, or result files. NAME=PATH gives one a name.")
     parser.add_argument("--metric", help="What to rank by (default: what picked the first run's best checkpoint).")
     parser.add_argument("--output", type=Path, help="Write the table to a .md, .csv or .tex file.")
     parser.add_argument("--plot", type=Path, help="Where to save the plot (default: beside --output, or compare.png).")
@@ -35,23 +37,56 @@ def main(command: str, arguments: Sequence[str]) -> int:
     plot = options.plot or (output.with_suffix(".png") if output else Path("compare.png"))
     if plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"--plot must end in .png, .pdf or .svg, but is {plot}.")
+    results, names = _gather(options.runs)
+    cells = grid.cells_of(results, names, options.metric)
+    drawn = {"": plots.rankings(cells), "-shots": plots.against_shots(cells), "-steps": plots.against_steps(cells)}
+    pictures = {
+        plot.with_name(plot.stem + name + suffix): figure
+        for name, figure in drawn.items()
+        for suffix in (plot.suffix, ".pdf")
+        if figure
+    }
     if output:
-        claim(output, _SIGNATURES[output.suffix.lower()], options.runs)
-    claim(plot, figures.SIGNATURE, options.runs)
-    results = {str(path): ranking.result_of(path) for path in options.runs}
-    entries, first = rank(results, options.metric), next(iter(results.values()))
+        claim(output, _SIGNATURES[output.suffix.lower()], results)
+    for path in pictures:
+        claim(path, figures.SIGNATURE, results)
 
-    title, (header, rows) = ranking.title_of(first, entries), ranking.cells(first, entries)
-    table = Table(*header)
+    single = len({(cell.column, cell.transductive) for cell in cells}) == 1
+    title, header, rows = ranking.table(cells, names) if single else (grid.caption(cells), *grid.table(cells))
+    _show(title, header, rows)
+    if output and output.suffix.lower() == ".csv":
+        tabulate.write_csv(output, *ranking.numbers(cells))
+    elif output:
+        latex = output.suffix.lower() == ".tex"
+        text = tabulate.latex(header, rows, "l" if single else "c") if latex else tabulate.markdown(header, rows)
+        with atomic_write(output) as file:
+            file.write(text.encode(errors="surrogateescape"))
+    for path, figure in pictures.items():
+        figures.save_figure(figure, path)
+    print(*(f"Wrote {path}" for path in (output, *pictures) if path), sep="\n")
+    return 0
+
+
+def _gather(words: Sequence[str]) -> tuple[dict[str, Result], dict[str, str]]:
+    """The results, and the names that the user gave them, by path."""
+    results: dict[str, Result] = {}
+    names: dict[str, str] = {}
+    for word in words:
+        # A name or a path may hold = too.
+        splits = [("", word), *((word[:i], word[i + 1 :]) for i, char in enumerate(word) if char == "=")]
+        name, path = next((split for split in splits if Path(split[1]).exists()), splits[0])
+        for source, result in results_of(Path(path), print).items():
+            results[str(source)] = result
+            names |= {str(source): name} if name else {}
+    return results, names
+
+
+def _show(title: str, header: tabulate.Row, rows: Sequence[tabulate.Row]) -> None:
+    table = Table(*map(str, header))
     for row in rows:
-        table.add_row(*row)
+        if heading := isinstance(row, tabulate.Heading):
+            table.add_section()
+        styles = ("italic" if heading else "bold" if isinstance(cell, tabulate.Bold) else "" for cell in row)
+        table.add_row(*map(Text, map(str, row), styles))
     print(title)
     Console(markup=False, emoji=False, highlight=False, width=max(200, Console().width)).print(table)
-    if output and output.suffix.lower() == ".csv":
-        tabulate.write_csv(output, *ranking.numbers(entries))
-    elif output:
-        with atomic_write(output) as file:
-            file.write(_WRITERS[output.suffix.lower()](header, rows).encode(errors="surrogateescape"))
-    figures.save_figure(ranking.ranking_figure(entries, title), plot)
-    print(*(f"Wrote {path}" for path in (output, plot) if path), sep="\n")
-    return 0

@@ -1,22 +1,28 @@
-"""Score a run's checkpoint. Options change the run's own settings, for this evaluation only."""
+"""Score a run's checkpoint. Options change the run's own settings, for this evaluation only.
+
+Repeat one to sweep it: --data.shots 1 --data.shots 5.
+"""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+import fewshot
 from datamodules import InputError, Split
-from fewshot.cli import usage
+from fewshot.cli import sweep, usage
 from fewshot.cli.arguments import TRUST_HELP, Parser, mistyped, option_names
-from fewshot.cli.parsing import Command
+from fewshot.cli.parsing import Command, given_in
+from fewshot.cli.untyped import import_path
 from fewshot.reports import results, scoring
 from fewshot.reports.figures import evaluation_figures, save_figure
 from fewshot.runs.options import check_trainer_options, refuse
 from fewshot.runs.outputs import claim
-from fewshot.runs.protocol import Protocol, StoredRun, prepare
+from fewshot.runs.protocol import Protocol, prepare
+from fewshot.runs.stored import StoredRun
 
 TERMINATED = 143
 _SPLITS: dict[str, Split] = {"validate": "val", "test": "test"}
@@ -44,37 +50,68 @@ def main(command: str, options: Sequence[str]) -> int:
     if run is None and not any(option.endswith(("help", "help_all")) for option in options):
         hint = mistyped([name for name in option_names(options) if "." not in name], usage.EVALUATE)
         raise InputError(hint or f"Name the run to score: fewshot {command} --run_dir RUN.")
-    cli = EvaluateCommand(command, __doc__, run.settings if run else {}, options)  # Help is printed here, and exits.
+    if run is None:
+        EvaluateCommand(command, __doc__, {}, options)  # It prints the help, and exits.
     assert run
+    lines = sweep.variants(options)
+    evaluations = [_prepare(command, run, line, known.run_dir, len(lines) > 1) for line in lines]
+    sweep.share_features([evaluation.protocol for evaluation in evaluations], split)
+    diverged = 0
+    while evaluations:
+        try:
+            diverged += _evaluate(evaluations.pop(0), split)
+        except SIGTERMException:  # Left alone, it would end the process with status 0.
+            print("Stopped by a signal, with no result.", file=sys.stderr)
+            return TERMINATED
+    if diverged:
+        raise InputError(
+            f"{diverged} episode(s) have a score that is NaN or infinite, so there is no mean. "
+            "If adapting diverged, lower --model.inner_lr or --model.inner_steps."
+        )
+    return 0
+
+
+class _Evaluation(NamedTuple):
+    cli: Command
+    run: StoredRun
+    protocol: Protocol
+    path: Path
+    output: Path | None
+
+
+def _prepare(command: str, run: StoredRun, options: list[str], run_dir: str, swept: bool) -> _Evaluation:
+    """Everything that can be refused, before any evaluation of a sweep starts."""
+    method = given_in(options).get("model")
+    run = run.under(f"fewshot.{method}" if method in fewshot.__all__ else import_path(method))
+    cli = EvaluateCommand(command, __doc__, run.settings, options)
     settings, output = cli.settings, cli.settings["output"] and Path(cli.settings["output"])
     if output and output.suffix.lower() != ".json":
         raise InputError(f"--output must be a .json file, but is {output}.")
-    if (settings["checkpoint"], settings["run_dir"]) != (run.choice, known.run_dir):
+    if (settings["checkpoint"], settings["run_dir"]) != (run.choice, run_dir):
         raise InputError("Give --run_dir and --checkpoint on the command line, rather than in a --config file.")
     if settings["seed_everything"] != 0:
         refuse("seed_everything", "an evaluation's episodes follow --data.eval_seed")
     check_trainer_options(settings["trainer"], False, {})
-    protocol = prepare(run, settings, split, cli.typed)
+    protocol = prepare(run, settings, _SPLITS[command], cli.typed)
     changes = ({"checkpoint": ("best", "last")} if run.choice == "last" else {}) | protocol.changes
     path = run.folder.results / f"{scoring.file_name(command, changes)}.json"
+    if output and swept:
+        output = output.with_stem(scoring.file_name(output.stem, changes))
     if output and output.resolve() != path.resolve():
         claim(output, results.SIGNATURE)
+    return _Evaluation(cli, run, protocol, path, output)
 
+
+def _evaluate(evaluation: _Evaluation, split: Split) -> int:
+    """Score, write, and return the number of episodes that diverged."""
+    cli, run, protocol, path, output = evaluation
     trainer = cli.build_trainer([], logger=False, enable_checkpointing=False)
-    try:
-        result = scoring.score(run, protocol, split, trainer)
-    except SIGTERMException:  # Left alone, it would end the process with status 0.
-        print("Stopped by a signal, with no result.", file=sys.stderr)
-        return TERMINATED
-    if trainer.is_global_zero:
-        print(*protocol.remarks, results.headline(result), sep="\n")
-        _write(result, path, output, protocol)
-        if result["diverged"]:
-            raise InputError(
-                f"{result['diverged']} episode(s) have a score that is NaN or infinite, so there is no mean. "
-                "If adapting diverged, lower --model.inner_lr or --model.inner_steps."
-            )
-    return 0
+    result = scoring.score(run, protocol, split, trainer)
+    if not trainer.is_global_zero:
+        return 0
+    print(*protocol.remarks, results.headline(result), sep="\n")
+    _write(result, path, output, protocol)
+    return result["diverged"]
 
 
 def _write(result: results.Result, path: Path, output: Path | None, protocol: Protocol) -> None:
@@ -91,3 +128,5 @@ def _write(result: results.Result, path: Path, output: Path | None, protocol: Pr
     for name, figure in evaluation_figures(protocol.learner, protocol.data, result["split"]).items():
         save_figure(figure, picture := path.with_name(f"{path.stem}-{name}.png"))
         print(f"Wrote {picture}")
+        if name == "adaptation":
+            save_figure(figure, picture.with_suffix(".pdf"))

@@ -40,7 +40,7 @@ class Command(LightningCLI):
     def __init__(self, command: str, description: str | None, base: Config, options: Sequence[str]) -> None:
         options = [part for word in options for part in (word.split("=", 1) if word.startswith("--") else [word])]
         options = ["--help" if word == "--help_all" else word for word in options]
-        self._base, self._given = base, _given(options)
+        self._base, self._given = base, given_in(options)
         self.typed = set(self._given)
         _import_classes(flatten(base) | self._given)
         untyped = Untyped([*(["--config", json.dumps(base)] if base else []), *options])
@@ -109,7 +109,7 @@ class Command(LightningCLI):
             raise InputError(f"The Trainer's settings are wrong: {error}") from error
 
 
-def _given(options: list[str]) -> Config:
+def given_in(options: list[str]) -> Config:
     """What the user set, in files and on the line, by dotted name."""
     given: Config = {}
     for word, value in pairwise([*options, ""]):

@@ -10,8 +10,8 @@ _EPISODES = {
     "data.label": "a table's column of classes",
     "data.task": "a table's column of tasks, in regression",
     "data.target": "a table's column to predict, in regression",
-    "data.ways": "classes in an episode",
-    "data.shots": "support examples of each class",
+    "data.ways": 'classes in an episode, or a range such as "[5,20]"',
+    "data.shots": "support examples of each class, or a range",
     "data.queries": "queries of each class",
 }
 _ADAPTING = {
@@ -49,8 +49,10 @@ EVALUATE = {
     "checkpoint": "best or last",
     "output": "a .json file to write the result to as well",
     "trust": "a module whose classes the run may build",
+    "model": "another method's class, such as fewshot.TIM, on the run's network",
     "data": "another DataModule's class, for a cross-domain test",
     **_EPISODES,
+    "data.query_imbalance": "uneven classes among the queries; 2 is usual",
     "data.val_episodes": "episodes in `validate`",
     "data.test_episodes": "episodes in `test`",
     **_ADAPTING,

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from datamodules import Batch, Episode
+from datamodules import Batch, Episode, MixedBatch
 from datamodules.sampling import nested
 from fewshot.adaptation.forward import slots, swapped
 from fewshot.adaptation.gradients import seeded
@@ -85,8 +85,9 @@ class MetaGradient:
         """A graph holds settings as constants, and a callback may change one, such as `inner_lr` or what is frozen."""
         return self._settings() != self._first_settings
 
-    def __call__(self, batch: Batch) -> Sums:
-        parts = (self.chunk(episodes, seed, batch) for episodes, seed in chunks(batch, self.plan.tasks_per_chunk))
+    def __call__(self, batch: Batch | MixedBatch) -> Sums:
+        size = self.plan.tasks_per_chunk
+        parts = (self.chunk(*chunk, group) for group in batch.groups for chunk in chunks(group, size))
         gradients, metrics, state = next(parts)
         for more_gradients, more_metrics, more_state in parts:
             gradients = list(torch._foreach_add(gradients, more_gradients))

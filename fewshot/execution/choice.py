@@ -17,7 +17,15 @@ from datamodules import Batch, Episode, InputError
 from datamodules.sampling import nested
 from fewshot.adaptation.task import Outcome, running
 from fewshot.execution.batching import MetaGradient, as_tensors, chunks, map_tasks
-from fewshot.execution.plan import SHORTEST_TRACED_RUN, Mode, Plan, measure_chunk, propose_chunk, propose_mode
+from fewshot.execution.plan import (
+    MOST_GRAPHS,
+    SHORTEST_TRACED_RUN,
+    Mode,
+    Plan,
+    measure_chunk,
+    propose_chunk,
+    propose_mode,
+)
 from fewshot.execution.probing import distance, holds_batched_tensor, probing
 from fewshot.recipes.blame import has_hooks, is_stock
 
@@ -43,15 +51,29 @@ class Wishes(NamedTuple):
 
 
 def choose_step(
-    learner: nn.Module, meta_loss: MetaLoss, batch: Batch, steps: float, wishes: Wishes, earlier: Plan | None = None
+    learner: nn.Module,
+    meta_loss: MetaLoss,
+    batch: Batch,
+    steps: float,
+    wishes: Wishes,
+    earlier: Plan | None = None,
+    variety: float = 1,
 ) -> MetaGradient:
-    """How to take `steps` training steps like this one. A resumed run keeps its `earlier` plan, and its rounding."""
+    """How to take `steps` training steps like this one, on episodes of `variety` shapes.
+
+    A resumed run keeps its `earlier` plan, and its rounding.
+    """
     device = batch.episodes.support_y.device.type
     proposed = propose_chunk(batch.episodes, wishes.weight_copies * _count_weights(learner))
     chunk = earlier.tasks_per_chunk if earlier else wishes.tasks_per_chunk
     if batch.total > 1:
         chunk = _chunk(learner, lambda b, p: MetaGradient(learner, meta_loss, p)(b), batch, chunk, proposed, wishes)
     chunk = chunk or 1
+    if variety > 1:  # Each shape has a graph of its own, for each number of tasks that may happen to share it.
+        graphs = variety * min(chunk, batch.total)
+        if graphs > MOST_GRAPHS[device] and wishes.compile:
+            raise InputError("These episodes have too many shapes to compile each. Leave `compile` unset.")
+        steps = steps / graphs if graphs <= MOST_GRAPHS[device] else 0
     mode: Mode = "eager"
     if earlier or wishes.compile:
         mode = earlier.mode if earlier else "compiled"

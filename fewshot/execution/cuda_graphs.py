@@ -1,6 +1,7 @@
 """Recording a function's kernels once, so that a GPU runs them all from one launch."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -43,11 +44,12 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[.
 def _never_waiting() -> Iterator[None]:
     """Reading a value from the device would wreck a capture. This makes it an ordinary error beforehand."""
     before = torch.cuda.get_sync_debug_mode()
-    torch._C._cuda_set_sync_debug_mode(2)
+    with warnings.catch_warnings(action="ignore"):  # It says that it may miss some, which the capture then finds.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch._C._cuda_set_sync_debug_mode(before)
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @contextmanager

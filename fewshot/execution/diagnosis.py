@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from datamodules import Batch, Episode, InputError
+from datamodules import Batch, Episode, InputError, MixedBatch
 from datamodules.sampling import nested
 from fewshot.adaptation.task import Outcome
 from fewshot.execution.batching import MetaGradient
@@ -31,11 +31,12 @@ class DivergedError(InputError):
         )
 
 
-def explain(learner: nn.Module, meta_loss: Callable[[Episode], Outcome], batch: Batch, step: int) -> None:
+def explain(learner: nn.Module, meta_loss: Callable[[Episode], Outcome], batch: Batch | MixedBatch, step: int) -> None:
     """Raise the error of the data or of the user's code, or else `DivergedError`."""
-    for i, index in enumerate(batch.indices):
-        if not all(part.isfinite().all() for part in nested.tensors(batch.episodes.select(i))):
-            raise InputError(f"Training episode {index} holds NaN or infinite values. Remove them from the data.")
+    for group in batch.groups:
+        for i, index in enumerate(group.indices):
+            if not all(part.isfinite().all() for part in nested.tensors(group.episodes.select(i))):
+                raise InputError(f"Training episode {index} holds NaN or infinite values. Remove them from the data.")
     if not is_stock(learner):
         # Anomaly mode adds the forward line to an error in the backward pass.
         with probing(learner), torch.autograd.set_detect_anomaly(True, check_nan=False), _FirstNaN():

@@ -25,6 +25,8 @@ _SHARE_OF_GPU = 1 / 4
 
 # A trace costs about as much as it saves in this many steps.
 SHORTEST_TRACED_RUN = 100
+# Graphs for episodes of varying shape. On a GPU, each would hold its own activations for good.
+MOST_GRAPHS = {"cpu": 64, "cuda": 1}
 # Rough costs and savings of compiling a trace, in seconds on two CPU cores.
 _COMPILE_START, _COMPILE_PER_OPERATION = 20.0, 0.06
 _SAVED_PER_OPERATION = 20e-6

@@ -8,7 +8,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
-from datamodules import Batch, Episode, EpisodicDataModule, InputError
+from datamodules import Batch, Episode, EpisodicDataModule, InputError, MixedBatch
 from datamodules.errors import require_at_least, require_one_of
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.forward import Conditioned
@@ -67,6 +67,8 @@ class MetaLearner(Recorded, LightningModule):
     #: These exist only while the Trainer fits, or evaluates.
     fit_state: Fit
     evaluator: Evaluator
+    #: Where the evaluations of a sweep leave their features for each other.
+    known_features: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -236,7 +238,7 @@ class MetaLearner(Recorded, LightningModule):
     def on_train_epoch_start(self) -> None:
         self.fit_state.start_epoch()
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Batch | MixedBatch, batch_idx: int) -> Tensor:
         return self.fit_state.loss(batch)
 
     @essential
@@ -247,7 +249,7 @@ class MetaLearner(Recorded, LightningModule):
         self.fit_state.clip()
 
     @essential
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+    def on_train_batch_end(self, outputs: Any, batch: Batch | MixedBatch, batch_idx: int) -> None:
         self.fit_state.after_batch()
 
     @essential
@@ -265,10 +267,10 @@ class MetaLearner(Recorded, LightningModule):
     def on_validation_start(self) -> None:
         self.evaluator = Evaluator(self, getattr(self, "fit_state", None) if self.trainer.state.fn == "fit" else None)
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+    def validation_step(self, batch: Batch | MixedBatch, batch_idx: int) -> None:
         self.evaluator.score(batch)
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: Batch | MixedBatch, batch_idx: int) -> Tensor | list[Tensor]:
         """The (tasks, queries, …) predictions of a batch of test episodes, after adapting."""
         return self.evaluator.predict(batch)
 

@@ -36,12 +36,20 @@ class EmbeddingLearner(MetaLearner):
         return lambda query_x: head(embed(query_x).flatten(1))
 
     def meta_loss(self, episode: Episode) -> Outcome:
-        if self.normalisation != "running":
-            return super().meta_loss(episode)
-        features, state = self.training_features(concatenate([episode.support_x, episode.query_x]))
-        support, queries = features.split([len(episode.support_y), len(episode.query_y)])
-        head = self.adapt_embedded(support, episode.support_y)
-        return self.query_outcome(head(queries), episode.query_y)._replace(state=state)
+        x, y, query_x, query_y = episode
+        if self.normalisation == "running":
+            features, state = self.training_features(concatenate([x, query_x]))
+            support, queries = features.split([len(y), len(query_y)])
+        else:
+            embed, state = self.conditioned(x), {}
+            support, queries = embed.support_output.flatten(1), embed(query_x).flatten(1)
+        outcome = self.embedded_loss(Episode(support, y, queries, query_y))
+        return outcome._replace(state=state | dict(outcome.state))
+
+    def embedded_loss(self, episode: Episode) -> Outcome:
+        """`meta_loss`, for an episode of features."""
+        head = self.adapt_embedded(episode.support_x, episode.support_y)
+        return self.query_outcome(head(episode.query_x), episode.query_y)
 
     def training_features(self, x: Nested) -> tuple[Tensor, dict[str, Tensor]]:
         """Features under the batch's own statistics, and the running statistics that follow from them."""

@@ -17,7 +17,7 @@ from datamodules.sampling.nested import Nested
 from fewshot.adaptation.forward import Conditioned, run_network
 from fewshot.adaptation.gradients import gradients_and_loss, recomputed_gradients_and_loss
 from fewshot.adaptation.normalisation import Measured, Normalisation, norm_layers
-from fewshot.adaptation.open_head import HEAD, OpenHead, WithOpenHead, without_head
+from fewshot.adaptation.open_head import HEAD, Fitted, OpenHead, WithOpenHead, without_head
 from fewshot.adaptation.optimisers import InnerOptimiser
 from fewshot.adaptation.task import Outcome, Weights, check_support, check_ways, count_ways, current_settings
 from fewshot.execution.choice import Wishes
@@ -54,6 +54,8 @@ class InnerLoopLearner(MetaLearner):
     estimates_statistics = True
     #: Whether inner gradients stay in the graph, so that the meta-gradient flows through them.
     second_order: ClassVar[bool]
+    #: Whether a head of any width starts at zero, under which the body's first gradient is zero too.
+    head_starts_at_zero: ClassVar[bool] = True
     #: What `adapted` patterns see before the names of `adapted_module`'s weights.
     adapted_prefix: ClassVar[str] = ""
 
@@ -101,16 +103,26 @@ class InnerLoopLearner(MetaLearner):
     def conditioned(self, support_x: Nested, weights: Weights | None = None) -> Conditioned:
         return Conditioned(self.network, support_x, self._statistics, weights, self.kept.layers)
 
-    def predictor(self, support_x: Nested, weights: Weights) -> Conditioned | OpenHead:
+    def predictor(self, support_x: Nested, weights: Weights) -> Fitted:
         """That part as a function of queries, at these weights."""
         own = without_head(weights) if self.any_ways else weights
         network = Conditioned(self.adapted_module, support_x, self._statistics, own, self.kept.layers)
-        return OpenHead(network, weights[HEAD]) if self.any_ways else network
+        return self.under_head(network, weights[HEAD]) if self.any_ways else network
 
     def task_weights(self, support_x: Nested, support_y: Tensor) -> Weights:
-        """What one task starts from: the initial weights and, with `any_ways`, a head of zeros."""
-        if not self.any_ways:
-            return self.initial_weights()
+        """What one task starts from: the initial weights and, with `any_ways`, a head of its own."""
+        return self.initial_weights() | ({HEAD: self.first_head(support_x, support_y)} if self.any_ways else {})
+
+    def under_head(self, body: Conditioned, weight: Tensor) -> Fitted:
+        """The body's features under a head of any width."""
+        return OpenHead(body, weight)
+
+    def head_rate(self, ways: int) -> float:
+        """That head's step size."""
+        return self.head_scale * ways
+
+    def first_head(self, support_x: Nested, support_y: Tensor) -> Tensor:
+        """That head's weight before the first step, with a row for each class."""
         if not isinstance(features := getattr(self.adapted_module, "features", None), int):
             with torch.no_grad(), probing(self.adapted_module):
                 few = Conditioned(
@@ -118,7 +130,7 @@ class InnerLoopLearner(MetaLearner):
                 )
                 features = few.support_output[0].numel()
         device, dtype = self.placement
-        return self.initial_weights() | {HEAD: torch.zeros(count_ways(support_y), features, device=device, dtype=dtype)}
+        return torch.zeros(count_ways(support_y), features, device=device, dtype=dtype)
 
     def initial_weights(self) -> Weights:
         """Every weight that the outer loop trains, whether or not it adapts."""
@@ -161,8 +173,8 @@ class InnerLoopLearner(MetaLearner):
     def gradients(self, weights: Weights, x: Nested, y: Tensor, step: int = 0) -> tuple[Weights, Tensor]:
         """The loss of a mini-batch at `weights`: its gradient by those that adapt, and its value."""
         adapting = list(self.adapting_weights())
-        if self.any_ways:  # Under a head of zeros, the body's gradient is zero.
-            adapting = [HEAD, *adapting] if step else [HEAD]
+        if self.any_ways:
+            adapting = [HEAD] if step == 0 and self.head_starts_at_zero else [HEAD, *adapting]
         names = [*adapting, *(name for name in weights if name not in adapting)]
         differentiable = self.second_order and torch.is_grad_enabled()
 
@@ -180,7 +192,7 @@ class InnerLoopLearner(MetaLearner):
 
     def with_head(self, optimiser: InnerOptimiser) -> InnerOptimiser:
         """`optimiser`, extended to a head of any width if there is one."""
-        return WithOpenHead(optimiser, self.head_scale) if self.any_ways else optimiser
+        return WithOpenHead(optimiser, self.head_rate) if self.any_ways else optimiser
 
     # Running statistics.
 

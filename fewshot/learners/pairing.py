@@ -1,6 +1,7 @@
 """Introducing a learner to its data, and finding out before the first step if they do not suit each other."""
 
 import warnings
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -72,13 +73,17 @@ def _try_one_episode(learner: Any, data: EpisodicDataModule, split: Split) -> No
     def whole() -> Episode:
         episode = data.episode(split, 0).to(*learner.placement)
         if data.objective == "classification" and not data.tasks(split).complete:
-            require_every_class(episode.select(None), data.size(split).ways or 0, split, range(1))
+            require_every_class(episode.select(None), data.ways(split, 0) or 0, split, range(1))
         return episode
 
     small = data.sample(split).to(*learner.placement)
     try:
         check_memory(learner, data, split, small.support_x)
         on_either(partial(_run, learner, data, split), small, whole)
+        if (shapes := data.shapes(split)) and data.size(split).ways and data.tasks(split).complete:
+            for ways in shapes.way_bounds(data.tasks(split).class_count):  # A head of fixed size fails one of them.
+                with suppress(RuntimeError, IndexError):  # A method may need more than one example of each.
+                    _run(learner, data, split, data.sample(split, ways).to(*learner.placement))
     except (RuntimeError, IndexError) as error:
         if not is_stock(learner, ("fewshot.", "torch.nn.", "timm.", "torchvision.")) or "memory" in str(error):
             raise

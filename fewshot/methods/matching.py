@@ -3,11 +3,10 @@
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules.errors import require_at_least, require_at_most, require_one_of
-from fewshot.adaptation.task import Predictor, count_ways, squared_distances
+from fewshot.adaptation.task import Predictor, cosines, count_ways, squared_distances
 from fewshot.learners.embedding import EmbeddingLearner, feature_size
 from fewshot.learners.footprint import Footprint
 
@@ -79,7 +78,7 @@ class MatchingNetwork(EmbeddingLearner):
 
     def _similarity(self, queries: Tensor, keys: Tensor) -> Tensor:
         if self.distance == "cosine":
-            return F.normalize(queries, dim=1) @ F.normalize(keys, dim=1).T
+            return cosines(queries, keys)
         return -squared_distances(queries, keys)
 
 

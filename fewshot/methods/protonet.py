@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules.errors import require_at_least
@@ -26,15 +27,21 @@ class ProtoNet(EmbeddingLearner):
     Args:
         network: A module that maps inputs to features.
         temperature: τ. Wide features train much faster with distances divided down.
+        unit_length: Scale each embedding to length 1 first, which suits a backbone from supervised training.
     """
 
     regresses = False
 
-    def __init__(self, network: nn.Module, *, temperature: float = 1.0, **kwargs: Any) -> None:
+    def __init__(
+        self, network: nn.Module, *, temperature: float = 1.0, unit_length: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(network, **kwargs)
         require_at_least(1e-9, temperature=temperature)
-        self.temperature = temperature
+        self.temperature, self.unit_length = temperature, unit_length
+
+    def _scaled(self, features: Tensor) -> Tensor:
+        return F.normalize(features) if self.unit_length else features
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
-        prototypes = class_means(support, support_y)
-        return lambda queries: -squared_distances(queries, prototypes) / self.temperature
+        prototypes = class_means(self._scaled(support), support_y)
+        return lambda queries: -squared_distances(self._scaled(queries), prototypes) / self.temperature

@@ -78,10 +78,14 @@ class SimpleShot(EmbeddingLearner):
     def meta_loss(self, episode: Episode) -> Outcome:
         features, state = self.training_features(episode.support_x)
         features = self._by_position(features).mean(2)
-        logits = self.classifier(F.dropout(features, self.dropout, self.training))
+        logits = self.classify(F.dropout(features, self.dropout, self.training))
         loss = F.cross_entropy(logits, episode.support_y, label_smoothing=self.label_smoothing)
         state["centre"] = self.centre + _CENTRE_MOMENTUM * (features.mean(0) - self.centre)
         return Outcome(loss, self.query_outcome(logits, episode.support_y).metrics, state)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """The logits of the training classes."""
+        return self.classifier(features)
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
         means = class_means(self._normalised(support), support_y)

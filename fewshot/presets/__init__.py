@@ -52,9 +52,14 @@ def _known(name: str) -> str:
     if name in names():
         return name
     data, _, method = name.rpartition("-")
-    if data == "sinusoid" and f"method/{method}" in _entries():
-        regress = [other.rpartition("-")[2] for other in names() if other.startswith("sinusoid-")]
-        raise InputError(f"{method} only classifies, and cannot do regression. These can: {', '.join(regress)}.")
+    if f"data/{data}" in _entries() and (entry := _entries().get(f"method/{method}")):
+        others = ", ".join(other.rpartition("-")[2] for other in names() if other.startswith(f"{data}-"))
+        if data == "sinusoid" and entry.get("classifies"):
+            raise InputError(f"{method} only classifies, and cannot do regression. These can: {others}.")
+        raise InputError(
+            f"There is no preset {name!r}. Take the nearest of {data}'s ({others}), and add "
+            f"--model {entry['model']['class_path']}."
+        )
     nearest = difflib.get_close_matches(name.lower(), names(), n=1, cutoff=0)[0]
     raise InputError(f"There is no preset {name!r}. Did you mean {nearest}? `fewshot presets` lists them all.")
 

@@ -23,14 +23,27 @@ part/omniglot-any-ways:
     warmup: 0.02
     weight_decay: 0.05
 
+part/omniglot-after-maml:
+  extends: [part/omniglot-any-ways]
+  pretrain: omniglot-maml
+  model: {network: {round_up: true}, keep_statistics: false, lr: 0.0003, warmup: 0.1}
+  trainer: {max_steps: 100, val_check_interval: 100}
+
+part/omniglot-after-protonet:
+  extends: [part/omniglot-metric]
+  pretrain: omniglot-protonet
+  data: {augment: true}
+  model: {network: {round_up: true}, optimizer: muon, lr: 0.0003, warmup: 0.1}
+  trainer: {max_steps: 200, val_check_interval: 200}
+
 part/omniglot-muon:
   model: {optimizer: muon, lr: 0.005}
 
 omniglot-protonet:
   extends: [part/omniglot-metric]
   data: {augment: true, val_episodes: 1000}
-  model: {temperature: 16.0, weight_decay: 0.02}
-  trainer: {max_steps: 6000, val_check_interval: 1000}
+  model: {network: {round_up: true}, temperature: 32.0, optimizer: muon, weight_decay: 0.1}
+  trainer: {max_steps: 20000, val_check_interval: 5000}
 omniglot-matching:
   extends: [part/omniglot-metric]
   data: {augment: true}
@@ -57,21 +70,17 @@ omniglot-incontext:
   trainer: {max_steps: 6000, val_check_interval: 1000}
 omniglot-maml:
   extends: [part/omniglot-any-ways]
+  model: {network: {round_up: true}, weight_decay: 0.1}
   trainer: {max_steps: 4200, val_check_interval: 1400}
 omniglot-fomaml:
   extends: [part/omniglot-any-ways]
   trainer: {max_steps: 3000, val_check_interval: 1000}
-omniglot-metasgd:
-  extends: [part/omniglot-gradient, part/omniglot-muon]
-  model: {eval_inner_steps: null}
-  trainer: {max_steps: 3000}
-omniglot-mamlpp:
-  extends: [part/omniglot-gradient, part/omniglot-muon]
-  model: {inner_steps: 2, eval_inner_steps: null}
-  trainer: {max_steps: 2000}
-omniglot-anil:
-  extends: [part/omniglot-gradient, part/omniglot-muon]
-  trainer: {max_steps: 7000, val_check_interval: 1000}
+omniglot-metasgd: {extends: [part/omniglot-after-maml]}
+omniglot-mamlpp: {extends: [part/omniglot-after-maml]}
+omniglot-anil: {extends: [part/omniglot-after-maml]}
+omniglot-protomaml: {extends: [part/omniglot-after-maml], model: {temperature: 16.0, inner_steps: 1, inner_lr: 0.005}}
+omniglot-metacurvature: {extends: [part/omniglot-after-maml]}
+omniglot-imaml: {extends: [part/omniglot-after-maml], model: {inner_steps: 3, regulariser: 5.0, solver_steps: 2}}
 omniglot-joint:
   extends: [part/omniglot-gradient]
   # Labels are shuffled for each episode, so training has nothing to learn, and a higher rate only does harm.
@@ -85,3 +94,19 @@ omniglot-reptile:
   extends: [part/omniglot-any-ways]
   data: {train_ways: 24, train_shots: 5, train_queries: 0}
   trainer: {max_steps: 1200, val_check_interval: 600}
+omniglot-boil:
+  extends: [part/omniglot-muon]
+  data: {train_queries: 3, tasks_per_step: 8, augment: true, val_episodes: 200}
+  model: {inner_lr: 0.5, warmup: 0.02}
+  trainer: {max_steps: 3000, val_check_interval: 1000}
+omniglot-metabaseline: {extends: [part/omniglot-after-protonet], model: {scale: 20.0}}
+omniglot-feat: {extends: [part/omniglot-after-protonet], model: {temperature: 16.0}}
+omniglot-relation:
+  extends: [part/omniglot-after-protonet]
+  model: {lr: 0.001}
+  trainer: {max_steps: 1000, val_check_interval: 1000}
+omniglot-baselinepp:
+  extends: [part/omniglot-muon]
+  data: {supervised_batch: 128, augment: true}
+  model: {network: {round_up: true}, weight_decay: 0.05, warmup: 0.05}
+  trainer: {max_steps: 3000, val_check_interval: 1000}

@@ -43,10 +43,16 @@ class Entry:
     def seed_deviation(self) -> float | None:
         return self.scores.mean(1).std().item() if len(self.scores) > 1 else None
 
+    def ties_with(self, best: "Entry") -> bool:
+        """Whether the gap is within its 95% interval, over the episodes and, where there are several, the seeds."""
+        gap = interval(self.scores.mean(0) - best.scores.mean(0))
+        by_seed = (1.96 * (entry.seed_deviation or 0) / len(entry.scores) ** 0.5 for entry in (self, best))
+        return self is best or abs(gap["mean"]) <= math.hypot(gap["ci95"], *by_seed)
+
 
 def protocol(result: Result) -> dict[str, Any]:
     """What must be equal for two results' episodes to be the same, and equally hard."""
-    own = {key: result[key] for key in ("split", "ways", "shots", "queries", "transductive")}
+    own = {key: result[key] for key in ("split", "ways", "shots", "queries", "query_imbalance", "transductive")}
     data = result["data"]
     return own | {
         "data (fingerprint)": data["fingerprint"],

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
@@ -19,13 +20,16 @@ from fewshot.training.evaluation import no_graph
 from fewshot.training.scores import Scores, interval, median
 
 _MOST_SHOWN = 8
+#: Okabe and Ito's, which stay apart under every common colour blindness. Their yellow is too faint for a line.
+COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 #: What every figure saved by `save_figure` holds.
 SIGNATURE = b"Drawn by fewshot"
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    with atomic_write(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), metadata={"Creator": SIGNATURE.decode()})
+    # Publishers refuse matplotlib's default, Type 3 fonts.
+    with atomic_write(path) as file, rc_context({"pdf.fonttype": 42}):
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150, metadata={"Creator": SIGNATURE.decode()})
 
 
 def evaluation_figures(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> dict[str, Figure]:
@@ -43,7 +47,8 @@ def evaluation_figures(learner: MetaLearner, data: EpisodicDataModule, split: Sp
             # Only the queries that are shown, unless the others have a say.
             rows = (episode.query_y < _MOST_SHOWN) | learner.transductive
             shown = episode._replace(query_x=queries[rows], query_y=episode.query_y[rows])
-            figures["episode"] = episode_images(shown, learner.adapt(x, y)(shown.query_x))
+            if rows.any():
+                figures["episode"] = episode_images(shown, learner.adapt(x, y)(shown.query_x))
         if traces := learner.traces(x, y):
             figures["traces"] = trace_curves(traces)
     return figures
@@ -94,13 +99,11 @@ def episode_images(episode: Episode, logits: Tensor) -> Figure:
     for label, row in enumerate(figure.subplots(rows, 1 + queries)):
         cells = [(support_x[support_y == label][0], f"support {label}", "black")]
         for i in (query_y == label).nonzero()[:queries, 0]:
-            cells.append(
-                (
-                    query_x[i],
-                    f"{predicted[i]} ({confidence[i]:.0%})",
-                    "green" if predicted[i] == label else "red",
-                )
-            )
+            right = predicted[i] == label
+            title = f"{'✓' if right else '✗'} {predicted[i]} ({confidence[i]:.0%})"
+            cells.append((query_x[i], title, COLOURS[0 if right else 1]))
+        for axes in row[len(cells) :]:
+            axes.set_axis_off()
         for axes, (image, title, colour) in zip(row, cells, strict=False):
             axes.imshow(image.permute(1, 2, 0).clamp(0, 1).float(), cmap="gray_r", vmin=0, vmax=1)
             axes.set_title(title, color=colour, fontsize=9)

@@ -57,6 +57,8 @@ def _with_newer_options(result: Result) -> Result:
     newer = {key: x for key, x in present.items() if key not in {*known, *MAY_CHANGE} and x is not None}
     # A result leaves out settings that are null, so a default is taken only where null is no choice.
     newer.pop("data.ways", None)
+    for key, usual in (("sampling", "uniform"), ("query_imbalance", None)):
+        result.setdefault(key, usual)
     return result | {"model": model, "training": result["training"] | {"settings": newer | settings}}
 
 
@@ -82,13 +84,22 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def task_name(result: Result) -> str:
+    """Such as `5-way 1-shot`, or `5–20-way 1–10-shot, imbalanced (2)`."""
+    sizes = ((result["ways"], "way"), (result["shots"], "shot"))
+    words = (f"{'–'.join(map(str, n)) if isinstance(n, list) else n}-{unit}" for n, unit in sizes if n)
+    imbalance = result["query_imbalance"]
+    return (" ".join(words) or "Meta-Dataset episodes") + (f", imbalanced ({imbalance:g})" if imbalance else "")
+
+
 def headline(result: Result) -> str:
     """The scores, with the interval, the episode count and the protocol that give them meaning."""
 
     def shown(value: float | None, scale: float = 1, digits: str = ".4g") -> str:
         return "n/a" if value is None or not math.isfinite(value) else format(value * scale, digits)
 
-    loss, ways = result["loss"], f"{result['ways']}-way " if result["ways"] else ""
+    loss, classifies = result["loss"], result["ways"] or not result["shots"]
+    queries = f"{result['queries']} queries, " if result["queries"] else ""
     scores = f"loss {shown(loss['mean'])} ± {shown(loss['ci95'], digits='.2g')} (median {shown(loss['median'])})"
     adapting = f", {steps} adaptation step(s)" if (steps := result["curve"]["steps"][-1]) else ""
     for name in reversed([name for name in result["objective"]["metrics"] if name != "loss"]):
@@ -97,9 +108,9 @@ def headline(result: Result) -> str:
             scores = f"{name} {shown(mean, 100, '.2f')}% ± {shown(half, 100, '.2f')}, {scores}"
         else:
             scores = f"{name} {shown(mean)} ± {shown(half, digits='.2g')}, {scores}"
-    source = f" from {count} {'classes' if ways else 'tasks'}" if (count := result["data"].get("classes")) else ""
+    source = f" from {count} {'classes' if classifies else 'tasks'}" if (count := result["data"].get("classes")) else ""
     return (
-        f"{result['method']}, {ways}{result['shots']}-shot, {result['queries']} queries, "
+        f"{result['method']}, {task_name(result)}, {queries}"
         f"{'TRANSDUCTIVE' if result['transductive'] else 'inductive'}{adapting}, "
         f"weights of step {result['checkpoint']['step']}\n"
         f"{scores}\n95% intervals over {result['episodes']} {result['split']} episodes{source}"

@@ -20,7 +20,8 @@ from fewshot.recipes.building import assign, flatten
 from fewshot.reports.results import RESULT_FORMAT, STANDARD, Result, read_result, write_result
 from fewshot.runs import provenance
 from fewshot.runs.folder import MAY_CHANGE
-from fewshot.runs.protocol import Changes, Protocol, StoredRun, prepare
+from fewshot.runs.protocol import Changes, Protocol, prepare
+from fewshot.runs.stored import StoredRun
 
 
 def evaluate(
@@ -36,14 +37,17 @@ def evaluate(
 
     Args:
         run_dir: The run's folder.
-        changes: Other settings than the run's, by their dotted names: `{"data.shots": 5}`.
+        changes: Other settings than the run's, by their dotted names: `{"data.shots": 5, "model": "fewshot.TIM"}`.
         split: Which episodes to score.
         checkpoint: Which weights to score.
         trust: Modules whose classes the run may build, beyond this package's.
         trainer: By default, a quiet one on one device.
     """
-    run, changes = StoredRun(run_dir, checkpoint, trust), changes or {}
+    changes = dict(changes or {})
+    method = changes.pop("model") if isinstance(changes.get("model"), str) else None
+    run = StoredRun(run_dir, checkpoint, trust).under(method)
     settings = copy.deepcopy(run.settings)
+    settings["model"]["class_path"] = method or settings["model"]["class_path"]
     for option, value in changes.items():
         if not option.startswith(("model.", "data.")) and option not in ("model", "data"):
             raise InputError(f"Only the `model` and `data` options can change, and not {option!r}. Pass a `trainer`.")
@@ -64,7 +68,7 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
         "format": RESULT_FORMAT,
         "method": type(learner).__name__,
         "split": split,
-        **data.eval_size._asdict(),
+        **data.protocol(),
         "transductive": learner.transductive,
         "objective": _describe_objective(learner, data, split),
         **learner.scores.summary(),

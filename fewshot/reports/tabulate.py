@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from datamodules.storage.files import atomic_write
@@ -12,6 +13,7 @@ Row = Sequence[object]
 
 _FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_GREEK = "alpha", "beta", "gamma", "lambda", "theta", "tau"
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -22,8 +24,18 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
+    "–": "--",
+    **{letter: f"$\\{name}$" for letter, name in zip("αβγλθτ", _GREEK, strict=True)},
     "\n": " ",
 }
+
+
+class Bold(str):
+    """A cell that stands out."""
+
+
+class Heading(list[object]):
+    """A row of one cell, which starts a group of rows."""
 
 
 def _spreadsheet_safe(cell: object) -> object:
@@ -47,16 +59,37 @@ def write_csv(path: Path, header: Row, rows: Iterable[Row]) -> int:
 
 
 def markdown(header: Row, rows: Iterable[Row]) -> str:
+    def text(cell: object) -> str:
+        plain = re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", str(cell)).replace("\n", " ")
+        return f"**{plain}**" if isinstance(cell, Bold) else plain
+
     def line(row: Row) -> str:
-        cells = (re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", str(cell)).replace("\n", " ") for cell in row)
+        cells = [f"*{text(row[0])}*", *[""] * (len(header) - 1)] if isinstance(row, Heading) else map(text, row)
         return f"| {' | '.join(cells)} |\n"
 
     return line(header) + f"|{'---|' * len(header)}\n" + "".join(map(line, rows))
 
 
-def latex(header: Row, rows: Iterable[Row]) -> str:
-    def line(row: Row) -> str:
-        return " & ".join(str(cell).translate(str.maketrans(_LATEX)) for cell in row) + " \\\\\n"
+def latex(header: Row, rows: Iterable[Row], alignment: str = "l") -> str:
+    """For the booktabs package. A heading of two lines has its first above all the neighbours that share it."""
 
-    body = f"\\hline\n{line(header)}\\hline\n{''.join(map(line, rows))}\\hline\n"
-    return f"\\begin{{tabular}}{{{'l' * len(header)}}}\n{body}\\end{{tabular}}\n"
+    def text(cell: object) -> str:
+        plain = str(cell).translate(str.maketrans(_LATEX))
+        return f"\\textbf{{{plain}}}" if isinstance(cell, Bold) else plain
+
+    def line(row: Row) -> str:
+        if isinstance(row, Heading):
+            return f"\\midrule\n\\multicolumn{{{len(header)}}}{{l}}{{\\emph{{{text(row[0])}}}}} \\\\\n"
+        return " & ".join(map(text, row)) + " \\\\\n"
+
+    above, _, below = zip(*(str(cell).rpartition("\n") for cell in header), strict=True)
+    spans, rules, column = [], "", 1
+    for name, group in groupby(above):
+        width = len(list(group))
+        spans.append(f"\\multicolumn{{{width}}}{{c}}{{{text(name)}}}")
+        rules += f"\\cmidrule(lr){{{column}-{column + width - 1}}}" * bool(name)
+        column += width
+    top = f"{' & '.join(spans)} \\\\\n{rules}\n" * any(above)
+    body = "\\midrule\n" + "".join(map(line, rows)).removeprefix("\\midrule\n")
+    columns = "l" + alignment * (len(header) - 1)
+    return f"\\begin{{tabular}}{{{columns}}}\n\\toprule\n{top}{line(below)}{body}\\bottomrule\n\\end{{tabular}}\n"

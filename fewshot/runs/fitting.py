@@ -64,8 +64,9 @@ class Run:
 
     def _build_data(self) -> EpisodicDataModule:
         arguments = self.settings["data"].get("init_args", {})
-        if isinstance(arguments.get("root"), str):
-            arguments["root"] = str(root := Path(arguments["root"]).expanduser().absolute())
+        for path in (name for name in ("root", "classes") if isinstance(arguments.get(name), str)):
+            arguments[path] = str(Path(arguments[path]).expanduser().absolute())
+        root = Path(arguments.get("root") or "")
         data = build(self.settings["data"])
         if data.splitter and arguments.get("root") and self.folder.path.resolve().is_relative_to(root.resolve()):
             raise InputError(

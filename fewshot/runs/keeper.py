@@ -120,7 +120,7 @@ class RunKeeper(Checkpoint):
 def _loss_on_first_episode(trainer: Any, learner: Any) -> float:
     """Of a few of its examples, which is enough to tell a sound learner from one that has blown up."""
     data = trainer.datamodule
-    ways = data.size("train").ways
+    ways = data.ways("train", 0)
     with torch.no_grad(), probing(learner), running(learner.device, ways, objective=data.objective):
         episode = data.episode("train", 0).to(*learner.placement)
         return on_either(lambda e: learner.meta_loss(e).loss.item(), abridged(episode, ways), lambda: episode)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from datamodules import InputError
 
-_RUN_FILES = re.compile(r"config\.yaml|(checkpoints|tensorboard)(/.*)?|results/(test|validate)(-.*)?\.(json|png)")
+_RUN_FILES = re.compile(r"config\.yaml|(checkpoints|tensorboard)(/.*)?|results/(test|validate)(-.*)?\.(json|png|pdf)")
 
 
 def claim(path: Path, signature: bytes, inputs: Iterable[Path | str | None] = ()) -> None:

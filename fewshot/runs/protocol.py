@@ -1,8 +1,6 @@
-"""A stored run, and the learner and data of one evaluation of it."""
+"""The learner and data of one evaluation of a stored run."""
 
 import copy
-import hashlib
-import io
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,47 +16,16 @@ from fewshot.adaptation.normalisation import require_running_statistics
 from fewshot.adaptation.task import running
 from fewshot.execution.probing import probing
 from fewshot.learners.base import MetaLearner
-from fewshot.recipes.building import assign, build, check_stored, flatten
-from fewshot.runs.checkpoints import find_checkpoint
-from fewshot.runs.folder import Config, RunFolder, differences
+from fewshot.recipes.building import assign, build, flatten
+from fewshot.runs.folder import Config, differences
 from fewshot.runs.options import refuse, refuse_idle
-from fewshot.training.checkpoints import read_checkpoint, restore
+from fewshot.runs.stored import StoredRun
 from fewshot.training.leaks import Seen
 
 Changes = dict[str, tuple[Any, Any]]
 # These act by their nature, so no time is spent on measuring it.
-_PROTOCOL = {"data.ways", "data.shots", "data.queries", "data.eval_seed"}
+_PROTOCOL = {"data.ways", "data.shots", "data.queries", "data.sampling", "data.query_imbalance", "data.eval_seed"}
 _SPLITTING = {"data.split_seed", "data.val_classes", "data.test_classes"}
-
-
-class StoredRun:
-    """One checkpoint of a run, read once, so that what is scored is what is hashed even while `fit` replaces it."""
-
-    def __init__(self, path: str | Path, choice: str = "best", trust: Collection[str] = ()) -> None:
-        self.folder, self.choice = RunFolder(path), choice
-        file = find_checkpoint(self.folder.path, choice)
-        self.config, contents = self.folder.read_config(), file.read_bytes()
-        self.checkpoint, self.sha256 = read_checkpoint(io.BytesIO(contents), file), hashlib.sha256(contents).hexdigest()
-        record = self.checkpoint["fewshot"]
-        if "run" not in record:
-            raise InputError(f"{file} was not written by `fewshot fit`. Use fewshot.load and a Trainer of your own.")
-        check_stored(record["model"], trust)
-        check_stored(self.config["data"], trust)
-        self.validated = Seen(examples=record["run"].get("validated_on", []))
-        self.last = self.checkpoint
-        with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
-            self.last = read_checkpoint(self.folder.last)
-        if (
-            self.last["fewshot"].get("run", {}).get("diverged")
-            and self.last["global_step"] == self.checkpoint["global_step"]
-        ):
-            raise InputError(f"{file} holds the weights on which training diverged, so there is nothing to score.")
-        #: What an evaluation takes from the run, which may be a stranger's: never its callbacks, loggers or plugins.
-        self.settings: Config = {
-            "model": record["model"],
-            "data": self.config["data"],
-            "trainer": {"precision": "64-true" if record["float64"] else None},
-        }
 
 
 @dataclass
@@ -84,7 +51,7 @@ def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[st
         # Nothing trains here, so it can only mean the steps of this evaluation.
         arguments |= {"eval_inner_steps": arguments["inner_steps"], "inner_steps": trained["inner_steps"]}
     changes = differences(run.settings, {key: settings[key] for key in run.settings})
-    learner = restore(run.checkpoint, settings["model"], None)
+    learner = run.learner(settings["model"])
     if "model.normalisation" in changes and learner.normalisation == "running":
         require_running_statistics(learner.network)
     protocol = Protocol(learner, _data(learner, settings), settings, changes, [])
@@ -104,6 +71,8 @@ def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[st
         )
     learner.check(protocol.data, "validate" if split == "val" else "test")
     _refuse_options_without_effect(run, protocol, split, typed)
+    if run.lender:
+        protocol.changes = {"model": (run.lender, type(learner).__name__)} | changes
     return protocol
 
 
@@ -170,7 +139,7 @@ def _refuse_options_without_effect(run: StoredRun, protocol: Protocol, split: Sp
         assign(settings, option, protocol.changes[option][0])
         try:
             if option.startswith("model."):
-                learner = restore(run.checkpoint, settings["model"], None)
+                learner = run.learner(settings["model"])
             else:
                 data = _data(learner, settings)
                 data.splitter = protocol.data.splitter if option not in _SPLITTING else data.splitter

@@ -25,7 +25,7 @@ def _fill(arguments: dict[str, object], sizes: dict[str, object]) -> None:
 
 def sizes_that_fit(data: EpisodicDataModule, arguments: dict[str, object], typed: Collection[str]) -> dict[str, int]:
     """Lower values for those of the episode sizes that the user's data cannot fill, and that the user did not type."""
-    if data.splitter is None:  # A benchmark's protocol is not to be bent.
+    if data.splitter is None or data.sampling != "uniform":  # A benchmark's protocol is not to be bent.
         return {}
     splits: tuple[Split, ...] = ("train", "val", "test")
     classes = [tasks.classes for tasks in map(data.load, splits) if isinstance(tasks, ClassTasks) and tasks.classes]
@@ -36,7 +36,7 @@ def sizes_that_fit(data: EpisodicDataModule, arguments: dict[str, object], typed
     lowered = {}
 
     def lower(name: str, now: int | None, most: int, least: int) -> int | None:
-        if now and now > most >= least and f"data.{name}" not in typed and arguments.get(name):
+        if now and now > most >= least and f"data.{name}" not in typed and isinstance(arguments.get(name), int):
             lowered[name] = now = most
         return now
 

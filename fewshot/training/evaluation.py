@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from datamodules import Batch, Episode
+from datamodules import Batch, Episode, MixedBatch
 from datamodules.sampling import nested
 from datamodules.sampling.episode import looked_up
 from datamodules.storage.items import EmbeddedItems
@@ -57,13 +57,16 @@ class Evaluator:
         self._steps: list[int] = []
         self._rows: dict[int, dict[str, list[float]]] = {}
 
-    def score(self, batch: Batch) -> None:
-        if len(batch):
-            curves = {name: table.tolist() for name, table in self._map(self._curve, batch).items()}
-            self._rows |= {index: {n: t[i] for n, t in curves.items()} for i, index in enumerate(batch.indices)}
+    def score(self, batch: Batch | MixedBatch) -> None:
+        for group in filter(len, batch.groups):
+            curves = {name: table.tolist() for name, table in self._map(self._curve, group).items()}
+            self._rows |= {index: {n: t[i] for n, t in curves.items()} for i, index in enumerate(group.indices)}
 
-    def predict(self, batch: Batch) -> Tensor:
-        """(tasks, queries, …) predictions after adapting."""
+    def predict(self, batch: Batch | MixedBatch) -> Tensor | list[Tensor]:
+        """(tasks, queries, …) predictions after adapting or, where their shapes vary, a list of each task's."""
+        if isinstance(batch, MixedBatch):
+            found = {i: x for group in batch.groups for i, x in zip(group.indices, self.predict(group), strict=True)}
+            return [found[index] for index in sorted(found)]
         if not len(batch):
             return torch.empty(0)
         return self._map(lambda adapt, episode: adapt(*episode[:2])(episode.query_x), batch)
@@ -94,7 +97,7 @@ class Evaluator:
             embed = partial(self._embed, embedding)
             # A network that mixes its inputs has no one embedding for each.
             if not (self.transductive and mixes_rows(embed, torch.cat([first.support_x[0, :2], first.query_x[0, :2]]))):
-                self._features = EmbeddedItems(batch.items, embed)
+                self._features = EmbeddedItems(batch.items, embed, self.learner.known_features)
 
     def _embed(self, embedding: Predictor, inputs: Tensor) -> Tensor:
         with running(self.learner.placement[0]), buffers_restored(self.learner):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from datamodules import Batch
+from datamodules import Batch, MixedBatch
 from fewshot.execution.batching import MetaGradient, add_values, with_gradient
 from fewshot.execution.choice import choose_step
 from fewshot.execution.derivatives import check_second_order
@@ -56,25 +56,26 @@ class Fit:
             left = (trainer.max_epochs - trainer.current_epoch) * each - done // trainer.accumulate_grad_batches
             self.steps = max(1, trainer.global_step + left)
 
-    def loss(self, batch: Batch) -> Tensor:
+    def loss(self, batch: Batch | MixedBatch) -> Tensor:
         """The batch's mean objective, whose backward pass gives the meta-gradient."""
         trainer, first = self.learner.trainer, self.gradient is None
-        batch.drawn = batch.episodes.to(*self.learner.placement)
+        for group in batch.groups:
+            group.drawn = group.episodes.to(*self.learner.placement)
         self.learner.progress.fill_(trainer.global_step / self.steps)
         if self.gradient is None or self.gradient.outdated:
-            self.gradient = self._choose(batch)
+            self.gradient = self._choose(batch.groups[0], batch.variety)
         gradients, metrics, state = self.gradient(batch)
         # Looking costs a CPU nothing. A GPU would have to wait, and other processes must stop together.
-        if first or (self.learner.device.type == "cpu" and trainer.world_size == 1):
+        if (first or (self.learner.device.type == "cpu" and trainer.world_size == 1)) and not self._searching:
             size = torch.stack(torch._foreach_norm(gradients, 1)).sum().item()
-            if (math.isnan(size) or not math.isfinite(metrics["objective"])) and not self._searching:
+            if math.isnan(size) or not math.isfinite(metrics["objective"]):
                 explain(self.learner, self.learner.training_outcome, batch, trainer.global_step + 1)
         self._state, self._state_tasks = add_values(self._state, state), self._state_tasks + batch.total
         self._unlogged.add(metrics, batch.total)
         # DDP averages over processes, which turns this into the mean over tasks however they are shared.
         return with_gradient(metrics["objective"], trainer.world_size / batch.total, gradients, self.gradient.weights)
 
-    def _choose(self, batch: Batch) -> MetaGradient:
+    def _choose(self, batch: Batch, variety: float) -> MetaGradient:
         learner, wishes, before = self.learner, self.learner.wishes(), self.gradient
         if before and not wishes.compile and len(before.weights) == self._trained:
             # A setting that has changed once may do so at every step, which no trace would repay.
@@ -84,7 +85,7 @@ class Fit:
             self._resumed if not before and self._resumed and self._resumed.device == learner.device.type else None
         )
         steps = learner.trainer.max_steps * learner.trainer.accumulate_grad_batches
-        gradient = choose_step(learner, self.learner.training_outcome, batch, steps, wishes, earlier)
+        gradient = choose_step(learner, self.learner.training_outcome, batch, steps, wishes, earlier, variety)
         self._trained, learner.plan, learner.history.objective = len(gradient.weights), gradient.plan, batch.objective
         if not learner.supervised:
             note_transduction(learner, batch.episodes.select(slice(1)), batch)

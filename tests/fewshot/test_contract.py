@@ -15,7 +15,7 @@ import fewshot
 from datamodules.storage.items import ArrayItems
 from fewshot.execution.batching import MetaGradient
 from fewshot.execution.plan import Plan
-from tests.helpers import METHODS, Patterns, conv, double, flat, patterns_for, trainer
+from tests.helpers import METHODS, TRANSDUCTIVE, Patterns, conv, double, flat, patterns_for, trainer
 
 LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300, "reptile-any": 300}
 LEARNERS = {
@@ -39,7 +39,7 @@ def learner(trained):
 
 
 def test_every_method_is_listed():
-    assert {type(make(conv)) for make in METHODS.values()} == LEARNERS
+    assert {type(make(conv)) for make in METHODS.values()} | set(TRANSDUCTIVE) == LEARNERS
 
 
 @pytest.mark.parametrize("cls", sorted(LEARNERS, key=str), ids=lambda cls: cls.__name__)

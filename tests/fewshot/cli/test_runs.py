@@ -287,6 +287,8 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, t
         options += [f"--data.root {root}", few]
     if model["network"] and model["network"]["class_path"] == "fewshot.Conv4":
         options.append("--model.network.filters 4")
+    if settings.get("pretrain"):  # A stage keeps its own episode sizes, which this data cannot fill.
+        options.append("--pretrain null --model.keep_statistics false")
     assert cli(f"fit --preset {name} --run_dir run {' '.join(options)}") == 0
     assert stored("run")["global_step"] == 1
     assert fewshot.load("run").transductive == ("transductive" in presets.about(name).split()[-1])

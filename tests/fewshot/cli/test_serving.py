@@ -169,8 +169,8 @@ def test_compare_groups_seeds_pairs_episodes_and_refuses_other_protocols(cli):
     assert float(other["difference_ci95"]) == pytest.approx(1.96 * scipy.stats.sem(paired), rel=1e-5)
     cli("compare $c_1$ a --output table.tex")
     assert r"\$c\_1\$" in Path("table.tex").read_text()
-    cli("test --run_dir a --data.shots 5 --data.test_episodes 30 --output five.json")
-    with pytest.raises(InputError, match="shots is 5 and 10"):
+    cli("test --run_dir a --data.queries 5 --data.test_episodes 30 --output five.json")
+    with pytest.raises(InputError, match="queries is 5 and 100"):
         cli("compare five.json b")
 
 

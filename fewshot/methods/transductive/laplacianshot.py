@@ -1,0 +1,52 @@
+"""LaplacianShot."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from datamodules.errors import require_at_least, require_at_most
+from fewshot.adaptation.task import squared_distances
+from fewshot.learners.inner_loop import MAX_STEPS
+from fewshot.learners.transductive import TransductiveLearner
+from fewshot.methods.transductive.bdcspn import rectified
+
+
+class LaplacianShot(TransductiveLearner):
+    """Labels each query by its distance to BD-CSPN's prototypes, and by the labels of its nearest queries.
+
+        logit_k(x) ← −‖x − c′_k‖² + λ·Σ over the neighbours x′ of x of p_k(x′)
+
+    Ziko, Dolz, Granger and Ben Ayed, "Laplacian Regularized Few-Shot Learning", 2020.
+
+    Example:
+        >>> learner = fewshot.LaplacianShot(fewshot.MLP(40))
+        >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
+        >>> learner.adapt(x, y)(queries).shape
+        torch.Size([75, 5])
+
+    Args:
+        network: A trained module that maps inputs to features.
+        neighbours: How many other queries have a say in each one's label.
+        strength: λ.
+        steps: How often the labels are passed on.
+    """
+
+    def __init__(
+        self, network: nn.Module, *, neighbours: int = 2, strength: float = 0.5, steps: int = 20, **kwargs: Any
+    ) -> None:
+        super().__init__(network, **kwargs)
+        require_at_least(0, neighbours=neighbours, strength=strength, steps=steps)
+        require_at_most(MAX_STEPS, steps=steps)
+        self.neighbours, self.strength, self.steps = neighbours, strength, steps
+
+    def label(self, support: Tensor, support_y: Tensor, queries: Tensor) -> Tensor:
+        logits = own = -squared_distances(queries, rectified(support, support_y, queries, 1.0))
+        products = queries @ queries.T
+        itself = torch.eye(len(queries), dtype=torch.bool, device=queries.device)
+        nearness = (2 * products - products.diagonal()).masked_fill(itself, -torch.inf)
+        nearest = nearness.topk(min(self.neighbours, len(queries) - 1)).indices
+        graph = torch.zeros_like(nearness).scatter(1, nearest, self.strength)
+        for _ in range(self.steps):
+            logits = own + graph @ logits.softmax(1)
+        return logits

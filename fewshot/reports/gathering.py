@@ -1,0 +1,57 @@
+"""Finding the results that a run folder stands for."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from datamodules import InputError
+from fewshot.reports.results import Result, file_hash, read_result
+from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.training.checkpoints import read_checkpoint
+
+# After an edit to the data, the run's own protocol is written under the new fingerprint.
+_OWN = re.compile("test(-[0-9a-f]{8})?")
+_SWEPT = "model", "ways", "shots", "sampling", "query_imbalance"
+
+
+def results_of(path: Path, say: Callable[[str], None]) -> dict[Path, Result]:
+    """A result file, or a run's latest test with those that differ from it only in method or episode shape.
+
+    The first is under the run's own protocol, if there is one, and goes by the run's own path.
+    """
+    if path.is_file():
+        return {path: read_result(path)}
+    found = sorted(path.glob("results/test*.json"), key=lambda file: -file.stat().st_mtime_ns)
+    if not found:
+        raise InputError(f"{path} has no test result. Run `fewshot test --run_dir {path}` first.")
+    results = {file: read_result(file) for file in found}
+    first = next((file for file in found if _OWN.fullmatch(file.stem)), found[0])
+    if not _is_current(results[first], path):
+        raise InputError(f"{path} has trained on since its test. Run `fewshot test --run_dir {path}` again.")
+    alike = [file for file in found if _setting(file, results[file]) == _setting(first, results[first])]
+    if len(alike) < len(found) and not _OWN.fullmatch(first.stem):
+        raise InputError(f"{path} has several kinds of test result. Name the files: {', '.join(map(str, found))}")
+    others = [file for file in sorted(alike) if file != first and _is_current(results[file], path)]
+    if left := sorted(file.name for file in {*found} - {first, *others}):
+        say(f"Left out of {path}, as under other settings or of earlier weights: {', '.join(left)}")
+    return {path: results[first]} | {file: results[file] for file in others}
+
+
+def _setting(file: Path, result: Result) -> object:
+    """All about a test but its method and its episodes' shape. A file's name lists the options that it changed."""
+    changes = re.findall(r"-([a-z_]+)=([^-]*)", file.stem)
+    return [change for change in changes if change[0] not in _SWEPT], result["data"]["fingerprint"]
+
+
+def _is_current(result: Result, run: Path) -> bool:
+    return not (run / "checkpoints").is_dir() or _is_of(result, find_checkpoint(run, result["checkpoint"]["choice"]))
+
+
+def _is_of(result: Result, path: Path) -> bool:
+    """Whether a checkpoint is the one that was scored, or that one saved again."""
+    if file_hash(path) == result["checkpoint"]["sha256"]:
+        return True
+    stored = read_checkpoint(path)
+    history = stored["fewshot"].get("run", {}).get("validations")
+    same_run = bool(history) and history == result["training"]["validations"][: len(history)]
+    return same_run and stored["global_step"] == result["checkpoint"]["step"]

@@ -1,0 +1,120 @@
+"""Figures of a comparison, for print: told apart without colour, with room for long names."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from fewshot.reports.figures import COLOURS
+from fewshot.reports.grid import Cell, columns_of
+from fewshot.reports.results import task_name
+
+_MARKERS = "osD^vP"
+_LINES = "-", "--", ":", "-."
+_PANELS_ACROSS = 3
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    error: float = 0.0
+
+
+def _wrapped(name: str, width: int = 36) -> str:
+    return textwrap.fill(name, width, max_lines=3, placeholder="…").replace("$", r"\$")
+
+
+def _quantity(cell: Cell) -> str:
+    return cell.entry.metric + " (%)" * (cell.scale > 1)
+
+
+def _name(cell: Cell) -> str:
+    return cell.label + " (transductive)" * cell.transductive
+
+
+def rankings(cells: list[Cell]) -> Figure:
+    """For each column, the scores from best to worst, beside their paired differences from the best."""
+    columns = {column: [cell for cell in cells if cell.column == column] for column in columns_of(cells)}
+    lines = max(_wrapped(_name(cell)).count("\n") + 1 for cell in cells)
+    heights = [1.1 + (0.16 + 0.16 * lines) * len(own) for own in columns.values()]
+    figure = Figure(figsize=(9, sum(heights)), layout="constrained")
+    grid = figure.subplots(len(columns), 2, sharey="row", squeeze=False, height_ratios=heights)
+    for (scores, differences), (column, own) in zip(grid, columns.items(), strict=True):
+        own.sort(key=lambda cell: (cell.transductive, cell.rank))
+        for y, cell in enumerate(own):
+            for axes, value, colour in ((scores, cell.entry.score, 0), (differences, cell.entry.difference, 1)):
+                if value:
+                    mean, half = cell.scale * value["mean"], cell.scale * value["ci95"]
+                    axes.errorbar(mean, y, xerr=half, fmt="o", color=COLOURS[colour], capsize=3)
+            if len(seeds := cell.entry.scores.mean(1)) > 1:
+                scores.plot(cell.scale * seeds, [y + 0.25] * len(seeds), "|", color="0.4")
+        scores.set_yticks(range(len(own)), [_wrapped(_name(cell)) for cell in own])
+        scores.set(xlabel=_quantity(own[0]), ylim=(len(own) - 0.5, -0.5), title=_wrapped(", ".join(column), 40))
+        differences.axvline(0, color="0.6", linewidth=1)
+        differences.set_xlabel("paired difference from the best")
+    return figure
+
+
+def against_shots(cells: list[Cell]) -> Figure | None:
+    """A panel for each data set and number of ways that was tested at several shots."""
+    panels: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    for cell in (cell for cell in cells if isinstance(cell.results[0]["shots"], int)):
+        result, (mean, half) = cell.results[0], cell.entry.score.values()
+        title = f"{cell.column.data}, {task_name(result | {'shots': 'K'})}"
+        panels[title, _quantity(cell)][_name(cell)].append(Point(result["shots"], cell.scale * mean, cell.scale * half))
+    swept = {key: curves for key, curves in panels.items() if len(_places(curves.values())) > 1}
+    if not swept:
+        return None
+    figure = _curves(swept, "shots")
+    for axes, curves in zip(figure.axes, swept.values(), strict=True):
+        axes.set_xscale("log")
+        axes.set_xticks(shots := _places(curves.values()), map(str, shots))
+        axes.xaxis.set_minor_locator(NullLocator())
+    return figure
+
+
+def against_steps(cells: list[Cell]) -> Figure | None:
+    """A panel for each column in which a method takes steps."""
+    panels: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(dict)
+    for cell in sorted(cells, key=lambda cell: columns_of(cells).index(cell.column)):
+        if len(steps := cell.results[0]["curve"]["steps"]) > 1:
+            curves = np.array([result["curve"][cell.entry.metric] for result in cell.results], dtype=float)
+            points = list(map(Point, steps, cell.scale * curves.mean(0)))
+            panels[", ".join(cell.column), _quantity(cell)][_name(cell)] = points
+    return _curves(panels, "adaptation step") if panels else None
+
+
+def _places(curves: Iterable[list[Point]]) -> list[float]:
+    return sorted({point.x for points in curves for point in points})
+
+
+def _curves(panels: Mapping[tuple[str, str], Mapping[str, list[Point]]], x_name: str) -> Figure:
+    """`panels` is keyed by title and quantity. A name has one style in all of them."""
+    names = list(dict.fromkeys(name for curves in panels.values() for name in curves))
+    across, down = min(len(panels), _PANELS_ACROSS), -(-len(panels) // _PANELS_ACROSS)
+    legend_height = 0.3 + sum(0.08 + 0.16 * (_wrapped(name).count("\n") + 1) for name in names)
+    figure = Figure(figsize=(4 * across + 3.2, max(3.3 * down, legend_height)), layout="constrained")
+    handles = {}
+    for place, ((title, quantity), curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(down, across, place)
+        for name, points in curves.items():
+            i, (x, y, error) = names.index(name), np.array(sorted(points)).T
+            colour, line = COLOURS[i % len(COLOURS)], _LINES[i // len(COLOURS) % len(_LINES)]
+            [handles[name]] = axes.plot(x, y, line, marker=_MARKERS[i % len(_MARKERS)], markersize=4, color=colour)
+            axes.vlines(x, y - error, y + error, colour, linewidth=1)
+        axes.set(title=_wrapped(title), xlabel=x_name, ylabel=quantity)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        [handles[name] for name in names],
+        map(_wrapped, names),
+        loc="outside right upper",
+        frameon=False,
+        fontsize=9,
+        handlelength=3,
+    )
+    return figure

@@ -1,0 +1,92 @@
+"""A run as an evaluation finds it, under its own method or another."""
+
+import copy
+import hashlib
+import io
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from datamodules import InputError
+from fewshot.learners.base import MetaLearner
+from fewshot.learners.inner_loop import InnerLoopLearner
+from fewshot.recipes.building import check_stored, resolve, with_defaults
+from fewshot.recipes.recording import Recipe, class_path, constructor_parameters
+from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.runs.folder import Config, RunFolder
+from fewshot.training.checkpoints import read_checkpoint, restore
+from fewshot.training.leaks import Seen
+
+# What belongs to the network, whichever method uses it.
+_WITH_THE_NETWORK = "network", "normalisation", "keep_statistics"
+
+
+class StoredRun:
+    """One checkpoint of a run, read once, so that what is scored is what is hashed even while `fit` replaces it."""
+
+    def __init__(self, path: str | Path, choice: str = "best", trust: Collection[str] = ()) -> None:
+        self.folder, self.choice = RunFolder(path), choice
+        file = find_checkpoint(self.folder.path, choice)
+        self.config, contents = self.folder.read_config(), file.read_bytes()
+        self.checkpoint, self.sha256 = read_checkpoint(io.BytesIO(contents), file), hashlib.sha256(contents).hexdigest()
+        record = self.checkpoint["fewshot"]
+        if "run" not in record:
+            raise InputError(f"{file} was not written by `fewshot fit`. Use fewshot.load and a Trainer of your own.")
+        check_stored(record["model"], trust)
+        check_stored(self.config["data"], trust)
+        self.validated = Seen(examples=record["run"].get("validated_on", []))
+        self.last = self.checkpoint
+        with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
+            self.last = read_checkpoint(self.folder.last)
+        if (
+            self.last["fewshot"].get("run", {}).get("diverged")
+            and self.last["global_step"] == self.checkpoint["global_step"]
+        ):
+            raise InputError(f"{file} holds the weights on which training diverged, so there is nothing to score.")
+        #: What an evaluation takes from the run, which may be a stranger's: never its callbacks, loggers or plugins.
+        self.settings: Config = {
+            "model": record["model"],
+            "data": self.config["data"],
+            "trainer": {"precision": "64-true" if record["float64"] else None},
+        }
+        #: The run's own method, where it has lent its network to another.
+        self.lender: str | None = None
+
+    def under(self, method: str | None) -> "StoredRun":
+        """The run as that class would see it. A relative of its own method takes over every option and weight.
+
+        Any other gets only the network, without a head of fixed size, and keeps its own defaults.
+        """
+        trained = self.settings["model"]
+        old, new = (resolve(path or trained["class_path"], None) for path in (None, method))
+        if not (isinstance(old, type) and isinstance(new, type) and issubclass(new, MetaLearner)):
+            return self
+        if issubclass(new, old) or issubclass(old, new) or all(issubclass(c, InnerLoopLearner) for c in (old, new)):
+            return self
+        taken = constructor_parameters(new).keys() & trained["init_args"].keys() & set(_WITH_THE_NETWORK)
+        arguments = {name: copy.deepcopy(trained["init_args"][name]) for name in taken}
+        weights = {name: x for name, x in self.checkpoint["state_dict"].items() if name.startswith("network.")}
+        if (network := (arguments.get("network") or {}).get("init_args", {})).get("outputs"):
+            network["outputs"] = None
+            weights = {name: x for name, x in weights.items() if not name.startswith("network.head.")}
+        if issubclass(new, InnerLoopLearner):
+            arguments["any_ways"] = True
+        model = with_defaults({"class_path": class_path(new), "init_args": arguments})
+        lent = copy.copy(self)
+        lent.lender, lent.settings = old.__name__, self.settings | {"model": model}
+        record = self.checkpoint["fewshot"] | {"model": model, "attributes": {}, "plan": None}
+        lent.checkpoint = self.checkpoint | {"state_dict": weights, "fewshot": record}
+        return lent
+
+    def learner(self, model: Recipe) -> Any:
+        """The `MetaLearner` that `model` describes, with the run's weights."""
+        learner = restore(self.checkpoint, model, None, strict=not self.lender)
+        stored, needed = self.checkpoint["state_dict"], learner.state_dict()
+        # A single number, such as a scale, is of use at its first value.
+        for name in (name for name in needed.keys() ^ stored.keys() if name in stored or needed[name].ndim):
+            raise InputError(
+                f"{type(learner).__name__} cannot use a {self.lender} run's network as it is: only one of them has "
+                f"the weight {name}. Train it, with `fewshot fit --init_from {self.folder.path}`."
+            )
+        return learner

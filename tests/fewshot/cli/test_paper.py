@@ -1,0 +1,162 @@
+"""From runs to a paper: stages, other heads, sweeps, and the table."""
+
+import csv
+import json
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import datamodules
+import fewshot
+from fewshot import InputError, presets
+from fewshot.reports import grid, plots
+from fewshot.reports.results import read_result, write_result
+from tests.helpers import stored
+
+QUICK = "--trainer.limit_val_batches 0 --trainer.logger false"
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    entry = {"pretrain": "subspace-protonet", "trainer": {"max_steps": 4}, "model": {"any_ways": True, "lr": 0.0}}
+    short = presets._entries()["subspace-protonet"] | {"trainer": {"max_steps": 8}}
+    entries = presets._entries() | {"subspace-maml": entry, "subspace-anil": entry, "subspace-protonet": short}
+    monkeypatch.setattr(presets, "_entries", lambda: entries)
+
+
+def network(run):
+    return {name: x for name, x in stored(run)["state_dict"].items() if name.startswith("network.")}
+
+
+def test_a_stage_is_fitted_once_shared_and_counted(cli, staged, capsys):
+    cli(f"fit --preset subspace-maml {QUICK}")
+    [stage] = Path("runs").glob("subspace-protonet-*")
+    written = (stage / "checkpoints" / "last.ckpt").stat().st_mtime_ns
+    cli(f"fit --preset subspace-anil --data.shots 3 {QUICK}")
+    assert (stage / "checkpoints" / "last.ckpt").stat().st_mtime_ns == written
+    assert "with its pre-training" in capsys.readouterr().out
+    cli(f"fit --preset subspace-protonet --run_dir alone {QUICK}")
+    for run in ("runs/subspace-maml", "runs/subspace-anil"):
+        assert_close(network(run), network("alone"), rtol=0, atol=0)
+        assert stored(run)["fewshot"]["pretraining"]["seconds"] == stored(stage)["fewshot"]["run"]["seconds"]
+    cli(f"fit --preset subspace-maml --trainer.max_steps 5 {QUICK}")
+    assert stored("runs/subspace-maml")["global_step"] == 5 and len(list(Path("runs").iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ("--trainer.max_steps 1", 2),
+        ("--trainer.max_steps 1 --pretrain_steps 3 --data.features 9 --model.network.hidden [7]", 3),
+        ("--pretrain null", None),
+    ],
+)
+def test_a_stage_follows_the_runs_options(cli, staged, options, steps):
+    cli(f"fit --preset subspace-maml --run_dir run {options} {QUICK}")
+    assert (stored("run")["fewshot"]["pretraining"] or {}).get("steps") == steps
+    for stage in Path().glob("subspace-protonet-*"):
+        assert_close(network("run"), network(stage))
+
+
+def test_a_faulty_run_is_refused_before_its_stage(cli, staged):
+    with pytest.raises(InputError, match="matches no weight"):
+        cli("fit --preset subspace-maml --model.adapted [nothing]")
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("method", ["maml", "protonet"])
+def test_another_head_gets_the_runs_features_and_its_own_defaults(cli, method):
+    cli(f"fit --preset subspace-{method} --run_dir run --trainer.max_steps 2 {QUICK}")
+    cli("test --run_dir run --model fewshot.TIM --data.test_episodes 3 --data.ways 7 --output tim.json")
+    result, body = read_result(Path("tim.json")), fewshot.load("run").network.body
+    x, y, queries, labels = datamodules.Subspace(ways=7).episode("test", 2)
+    expected = torch.nn.functional.cross_entropy(fewshot.TIM(body).adapt(x, y)(queries), labels).item()
+    assert result["per_episode"]["loss"][2] == pytest.approx(expected, rel=1e-4)
+    assert (result["method"], result["transductive"]) == ("TIM", True)
+    changes = {"model": "fewshot.TIM", "data.test_episodes": 3, "data.ways": 7}
+    assert fewshot.evaluate("run", changes)["per_episode"] == result["per_episode"]
+    with pytest.raises(InputError, match=r"only one of them has the weight.*--init_from"):
+        cli("test --run_dir run --model fewshot.FEAT")
+
+
+def test_a_sweep_embeds_each_image_once_and_fills_the_table(cli, photos, monkeypatch):
+    fit = f"fit --preset folder-protonet --data.root {photos} --data.size 16 --data.queries 3 --data.test_episodes 20"
+    cli(f"{fit} --run_dir run --trainer.max_steps 1 {QUICK}")
+    embedded, embed = [], fewshot.EmbeddingLearner.embed
+    monkeypatch.setattr(fewshot.EmbeddingLearner, "embed", lambda self, x: embedded.append(len(x)) or embed(self, x))
+    monkeypatch.setattr("fewshot.cli.evaluate.evaluation_figures", lambda *_: {})
+    cli("test --run_dir run --data.shots 1 --data.shots=4 --model fewshot.ProtoNet --model fewshot.PTMAP")
+    assert sum(count for count in embedded if count > 4) <= 5 * 8  # The smaller calls are checks.
+    alone = fewshot.evaluate("run", {"data.shots": 4})["per_episode"]["loss"]
+    assert read_result(Path("run/results/test-shots=4.json"))["per_episode"]["loss"] == pytest.approx(alone, rel=1e-4)
+    for _ in range(2):  # It knows its own outputs.
+        cli("compare run --output table.md")
+    header, _, inductive, proto, transductive, ptmap = Path("table.md").read_text().splitlines()
+    assert header == "| Method | ImageFolder 5-way 1-shot | ImageFolder 5-way 4-shot |"
+    assert (inductive, transductive) == ("| *Inductive* |  |  |", "| *Transductive* |  |  |")
+    assert proto.startswith("| ProtoNet | **") and ptmap.startswith("| PTMAP | **")
+    assert {path.name for path in Path().glob("table-shots.*")} == {"table-shots.png", "table-shots.pdf"}
+
+
+@pytest.fixture
+def made_up(cli):
+    """Writes a result with the given accuracies."""
+    cli(f"fit --preset subspace-maml --run_dir run --trainer.max_steps 1 {QUICK}")
+    real = fewshot.evaluate("run", {"data.test_episodes": 2})
+
+    def write(name, accuracies, setting, **changes):
+        result = json.loads(json.dumps(real)) | changes
+        result["training"]["settings"]["model.lr"] = setting
+        result |= {"episodes": len(accuracies), "per_episode": {"accuracy": [*accuracies], "loss": [*(1 - accuracies)]}}
+        write_result(Path(name), result)
+        return name
+
+    return write
+
+
+def test_bold_marks_the_best_and_whatever_is_not_significantly_worse(cli, made_up):
+    hardness, sign = np.random.default_rng(0).uniform(0.3, 0.9, 100), np.tile([1, -1], 50)
+    words = [
+        "Ours & co=" + made_up("a0.json", hardness + 0.02, 1),
+        "Ours & co=" + made_up("a1.json", hardness + 0.021, 1, seed=1),
+        # Only paired differences show that this one is behind.
+        "Steady=" + made_up("b.json", hardness + 0.01, 2),
+        "Noisy=" + made_up("c.json", hardness + 0.01 + 0.08 * sign, 3),
+        "Unlucky seed=" + made_up("d0.json", hardness + 0.03, 4),
+        "Unlucky seed=" + made_up("d1.json", hardness - 0.02, 4, seed=1),
+        "Steady=" + made_up("b=5.json", hardness, 2, shots=5),
+    ]
+    for suffix in ("csv", "tex", "tex"):
+        assert fewshot.cli.run(["compare", *words, "--output", f"table.{suffix}"]) == 0
+    rows = list(csv.DictReader(Path("table.csv").read_text().splitlines()))
+    assert {(row["name"], row["task"][6], row["seeds"], row["best"]) for row in rows} == {
+        ("Ours & co", "1", "2", "True"),
+        ("Steady", "1", "1", "False"),
+        ("Noisy", "1", "1", "True"),
+        ("Unlucky seed", "1", "2", "True"),
+        ("Steady", "5", "1", "True"),
+    }
+    latex = Path("table.tex").read_text()
+    assert r"\multicolumn{2}{c}{Subspace}" in latex and r"Ours \& co & \textbf{" in latex and r"\bottomrule" in latex
+
+
+def test_twelve_long_names_neither_overlap_nor_leave_the_figure(made_up):
+    random, results, names = np.random.default_rng(0), {}, {}
+    for method, shots in np.ndindex(12, 2):
+        path = made_up(f"{method}-{shots}.json", random.uniform(0.4, 0.9, 20), method, shots=1 + 4 * shots)
+        results[path], names[path] = read_result(Path(path)), f"_{method} a method with a very long name, at $1 " * 2
+    cells = grid.cells_of(results, names, None)
+    for figure in (plots.rankings(cells), plots.against_shots(cells), plots.against_steps(cells)):
+        figure.draw_without_rendering()
+        texts = [text for legend in figure.legends for text in legend.texts] or [
+            text for axes in figure.axes for text in axes.get_yticklabels()
+        ]
+        assert len(texts) in (12, 24)
+        texts += [text for axes in figure.axes for text in (axes.title, axes.xaxis.label) if text.get_text()]
+        boxes = [text.get_window_extent() for text in texts]
+        assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+        assert all(figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max) for box in boxes)
