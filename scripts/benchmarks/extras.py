@@ -145,7 +145,7 @@ def predict(options: Any) -> Rows:
         for i in range(20_000):
             (part := folder / "query" / str(i // 2000)).mkdir(parents=True, exist_ok=True)
             os.link(folder / f"{i % 75}.jpg", part / f"{i}.jpg")
-        tiny = "--model.network.filters 8 --trainer.max_steps 1 --trainer.limit_val_batches 0"
+        tiny = "--pretrain null --model.network.filters 8 --trainer.max_steps 1 --trainer.limit_val_batches 0"
         fewshot.cli.run(
             [
                 "fit",

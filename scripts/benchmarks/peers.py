@@ -22,9 +22,15 @@ def stock_network(network: Any) -> nn.Module:
         return network
     layers: list[nn.Module] = []
     for block in network.blocks:
-        pool = [nn.MaxPool2d(2)] if block.pool else []
+        pool = [nn.MaxPool2d(2, ceil_mode=block.round_up)] if block.pool else []
         layers += [block.conv, block.norm, nn.ReLU(inplace=True), *pool]
+    layers += [nn.AvgPool2d(network.window, 1)] * (network.window > 1) + [_SquareRoot()] * network.square_root
     return nn.Sequential(*layers, nn.Flatten(), network.head).to(memory_format=torch.contiguous_format)
+
+
+class _SquareRoot(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + 0.05).sqrt()
 
 
 def _tasks(episodes: Episode) -> list[Episode]:

@@ -3,15 +3,18 @@
 They draw their episodes from our DataModules, so that all validate on the same ones.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import datamodules
+import fewshot
+from benchmarks.peers import stock_network
 from datamodules import Episode
 
 Scorer = Callable[[Episode], Tensor]
@@ -44,3 +47,74 @@ def learn2learn_example(data: Any) -> Iterator[Scorer]:
             (F.cross_entropy(_adapted(maml, episode, 1), episode.query_y) / 32).backward()
         optimizer.step()
         yield lambda episode: _adapted(maml, episode, 1)
+
+
+def _easyfsl_logits(features: Tensor, episode: Episode, temperature: float) -> Tensor:
+    from easyfsl.methods import PrototypicalNetworks
+
+    head, shots = PrototypicalNetworks(), len(episode.support_y)
+    head.process_support_set(features[:shots], episode.support_y)
+    return -head(features[shots:]).square() / temperature
+
+
+def easyfsl_by_the_paper(data: Any) -> Iterator[Scorer]:
+    """Its own examples start from ImageNet weights, so it gets the recipe of Snell et al."""
+    learner = fewshot.ProtoNet(fewshot.Conv4((1, 28, 28)), lr=0.001, schedule="halving")
+    return with_our_recipe([(learner, type(data)(data.root, train_ways=60, train_queries=5, tasks_per_step=1), 20_000)])
+
+
+class _AnyWays(nn.Module):
+    """A head that starts at zero. Its weight is scaled so that the body's rate gives it the step that ours takes."""
+
+    def __init__(self, body: nn.Module, ways: int, learner: Any) -> None:
+        super().__init__()
+        self.body, self.gain = body, (learner.head_rate(ways) / learner.inner_lr) ** 0.5
+        self.weight = nn.Parameter(torch.zeros(ways, learner.network.features))
+
+    def forward(self, x: Tensor, shots: int) -> Tensor:
+        features = self.body(x).float()
+        with torch.autocast("cpu", enabled=False):
+            return F.normalize(features - features[:shots].mean(0)) @ (self.gain * self.weight).T
+
+
+def _logits(learner: Any, body: nn.Module, episode: Episode) -> Tensor:
+    """In training, stock batch norm takes the statistics of the support set and the queries together."""
+    x, y, query_x, _ = episode
+    if isinstance(learner, fewshot.ProtoNet):
+        return _easyfsl_logits(body(torch.cat([x, query_x])).float(), episode, learner.temperature)
+    from learn2learn.algorithms import MAML
+
+    clone = MAML(_AnyWays(body, len(y.unique()), learner), learner.inner_lr).clone()
+    for _ in range(learner.inner_steps):
+        clone.adapt(F.cross_entropy(clone(x, len(y)), y))
+    return clone(torch.cat([x, query_x]), len(y))[len(y) :]
+
+
+def with_our_recipe(stages: list[tuple[Any, Any, int]], bfloat16: bool = False) -> Iterator[Scorer]:
+    """Our learners' networks, data, optimisers and schedules, in stock layers. A supervised stage is a plain loop."""
+    before: nn.Module | None = None
+    for learner, data, steps in stages:
+        body, second_order = stock_network(learner.network), getattr(learner, "second_order", False)
+        body.to(memory_format=torch.contiguous_format if second_order else torch.channels_last)
+        if before:
+            body.load_state_dict(before.state_dict())
+        weights = [
+            *body.train(not before).parameters(),
+            *(learner.classifier.parameters() if learner.supervised else ()),
+        ]
+        optimizer = learner.outer_loop.build(weights, learner.lr, [w for w in weights if w.ndim > 1])
+        for step in range(steps):
+            for group in optimizer.param_groups:
+                group["lr"] = learner.lr * learner.outer_loop.factor(step, steps)
+            optimizer.zero_grad()
+            for episode in _episodes(data, step):
+                with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+                    if learner.supervised:
+                        logits = learner.classifier(F.dropout(body(episode.support_x), learner.dropout))
+                    else:
+                        logits = _logits(learner, body, episode)
+                labels = episode.support_y if learner.supervised else episode.query_y
+                (F.cross_entropy(logits.float(), labels) / data.tasks_per_step).backward()
+            optimizer.step()
+            yield lambda episode, body=body, learner=learner: _logits(learner, copy.deepcopy(body).eval(), episode)
+        before = body

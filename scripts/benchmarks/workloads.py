@@ -15,8 +15,9 @@ _CONVOLUTIONAL = "--model.normalisation transductive --model.network.head_std nu
 # The peers have a head of fixed size, and the papers' small network.
 FIXED_HEAD = (
     "--model.any_ways false --model.network.strided true --data.train_ways 5 --data.augment false "
-    "--model.weight_decay 0 --model.warmup 0 --model.tasks_per_chunk null"
+    "--model.weight_decay 0 --model.warmup 0 --model.network.round_up false"
 )
+FROM_SCRATCH = "--pretrain null --model.network.window 1 --model.network.square_root false --trainer.max_steps 3000"
 WORKLOADS = {
     "sinusoid-maml": Workload(
         f"{_MAML} --data.tasks_per_step 25 --data.train_queries 10 --model.inner_steps 1",
@@ -31,17 +32,20 @@ WORKLOADS = {
     ),
     "mini-imagenet-maml": Workload(
         f"{_MAML} {_CONVOLUTIONAL} --data.tasks_per_step 4 --data.train_queries 15 --data.augment false "
-        "--model.inner_steps 5 --model.inner_lr 0.01",
+        f"--model.inner_steps 5 --model.inner_lr 0.01 {FROM_SCRATCH} --model.any_ways false "
+        "--model.network.filters 32 --data.train_ways 5 --data.train_shots 1",
         ("learn2learn", "vmap"),
         1,
     ),
     "omniglot-protonet": Workload(
-        "--data.train_ways 60 --data.train_shots 1 --data.train_queries 5 --data.augment false",
+        "--data.train_ways 60 --data.train_shots 1 --data.train_queries 5 --data.augment false "
+        "--model.optimizer adam --model.network.round_up false",
         ("EasyFSL",),
         4,
     ),
     "mini-imagenet-protonet": Workload(
-        "--data.train_ways 20 --data.train_shots 1 --data.train_queries 15 --data.augment false --model.optimizer adam",
+        "--data.train_ways 20 --data.train_shots 1 --data.train_queries 15 --data.augment false --model.optimizer adam "
+        f"{FROM_SCRATCH} --model.unit_length false --model.temperature 32",
         ("EasyFSL",),
         1,
     ),

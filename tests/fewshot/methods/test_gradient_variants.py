@@ -94,7 +94,7 @@ def test_implicit_maml_gives_the_exact_gradient_of_a_quadratic():
 def test_at_the_minimum_the_implicit_gradient_is_the_one_through_all_the_steps(options, episode):
     """Also for weights that do not adapt, and for a head that has no prior."""
     network = smooth(None if "any_ways" in options else 3)
-    learner = fewshot.ImplicitMAML(network, regulariser=8.0, inner_lr=0.05, inner_steps=60, solver_steps=20, **options)
+    learner = fewshot.ImplicitMAML(network, regulariser=8.0, inner_lr=0.05, inner_steps=120, solver_steps=20, **options)
     assert_matches_finite_differences(learner, episode, directions=1, rtol=1e-4)
 
 
