@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from benchmarks.workloads import WORKLOADS
 
 from fewshot.cli.process import quieten_lightning
 
+GPU = torch.cuda.is_available()
 # In float32, rounding flips a few ReLUs and maxima, which several inner steps amplify.
 EXACT = ["--trainer.precision", "64-true"]
 FEWER = {"mini-imagenet-maml": "--data.tasks_per_step 1", "mini-imagenet-protonet": "--data.train_ways 3"}
@@ -29,43 +31,46 @@ def check_gradients(name: str, root: str | None) -> None:
             raise SystemExit(f"{name}: the gradient differs from {peer}'s by {gap:.1e}.")
 
 
+def _field(name: str, saved: str, options: Any) -> dict[str, Contender]:
+    start, device = partial(Contender, brief=options.brief), "cuda" if GPU else "cpu"
+    field = {"fewshot": start(run_ours, name, options.root)}
+    if options.compiled:
+        field["fewshot, compiled"] = start(run_ours, name, options.root, "--model.compile", "true")
+    if options.bfloat16:
+        field["fewshot, bfloat16"] = start(run_ours, name, options.root, "--trainer.precision", "bf16-mixed")
+    for peer in WORKLOADS[name].peers[: 1 if options.brief else None]:
+        field[peer] = start(run_peer, peer, False, saved, device)
+        if not options.brief:
+            field[f"{peer}, our allocator setting"] = start(run_peer, peer, True, saved, device)
+    return field
+
+
 def training(name: str, options: Any) -> list[dict[str, Any]]:
     check_gradients(name, options.root)
     learner, data = first_step(name, options.root, "--model.compile", "false")
-    flops = contenders.step_flops(learner, data)
     with tempfile.NamedTemporaryFile() as saved:
-        learner.trainer = learner.fit_state = None
+        flops = 0 if options.brief else contenders.step_flops(learner, data)
+        data.trainer = learner.trainer = learner.fit_state = None
         torch.save((learner, [data.train_dataloader()[i].episodes for i in range(4)]), saved.name)
-        field = {"fewshot": Contender(run_ours, name, options.root)}
-        if options.compiled:
-            field["fewshot, compiled"] = Contender(run_ours, name, options.root, "--model.compile", "true")
-        if options.bfloat16:
-            field["fewshot, bfloat16"] = Contender(run_ours, name, options.root, "--trainer.precision", "bf16-mixed")
-        for peer in WORKLOADS[name].peers:
-            field[peer] = Contender(run_peer, peer, False, saved.name, str(learner.device))
-            field[f"{peer}, our allocator setting"] = Contender(run_peer, peer, True, saved.name, str(learner.device))
+        field = _field(name, saved.name, options)
     rates = []
     for _ in range(1 + options.rounds):  # The first round warms up.
         for contender in field.values():
-            contender.run(WORKLOADS[name].steps_per_round)
-        rates.append(contenders.matrix_flops_per_second())
+            contender.run(max(WORKLOADS[name].steps_per_round, 8) if GPU else WORKLOADS[name].steps_per_round)
+        rates.append(0 if options.brief else contenders.matrix_flops_per_second())
     rows = []
     for who, contender in field.items():
         contender.stop()
         seconds = contender.seconds[1:]
         low, middle, high = statistics.quantiles(seconds, method="inclusive")
         ratios = [theirs / ours for theirs, ours in zip(seconds, field["fewshot"].seconds[1:], strict=True)]
-        rows.append(
-            {
-                "workload": name,
-                "contender": who,
-                "ms a step (quartiles)": f"{1e3 * middle:.4g} ({1e3 * low:.4g} to {1e3 * high:.4g})",
-                "times ours": f"{statistics.median(ratios):.2f}",
-                "peak MB": round(contender.megabytes),
-                "start-up s": round(contender.start_up, 1),
-                "of the arithmetic limit": f"{flops / middle / statistics.median(rates):.0%}",
-            }
-        )
+        row: dict[str, Any] = {"workload": name, "contender": who}
+        row["ms a step (quartiles)"] = f"{1e3 * middle:.4g} ({1e3 * low:.4g} to {1e3 * high:.4g})"
+        row["times ours"] = f"{statistics.median(ratios):.2f}"
+        if not options.brief:
+            row |= {"peak MB": round(contender.megabytes), "start-up s": round(contender.start_up, 1)}
+            row["of the arithmetic limit"] = f"{flops / middle / statistics.median(rates):.0%}"
+        rows.append(row)
     return rows
 
 
@@ -84,6 +89,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--compiled", action="store_true", help="Also time ours compiled, as a longer run would be.")
     parser.add_argument("--bfloat16", action="store_true", help="Also time ours under bf16-mixed.")
+    parser.add_argument("--brief", action="store_true", help="Only times, and only the first peer's, as for a GPU.")
     parser.add_argument("--figure", type=Path, default="memory.png", help="Where `memory` saves its plot.")
     parser.add_argument("--output", type=Path, help="Write the rows to this JSON file.")
     options = parser.parse_args()

@@ -25,10 +25,7 @@ from fewshot import configure_process
 from fewshot.networks.block import ConvBlock
 from fewshot.reports.tabulate import markdown
 
-PRESETS = [
-    *(f"omniglot-{method}" for method in ("maml", "fomaml", "metasgd", "mamlpp", "reptile")),
-    *(f"mini-imagenet-{method}" for method in ("maml", "reptile", "lstm")),
-]
+PRESETS = [f"omniglot-{method}" for method in ("maml", "fomaml", "reptile", "lstm")]
 PEERS = {"MAML": "learn2learn", "FOMAML": "learn2learn", "Reptile": "plain loop", "ProtoNet": "EasyFSL"}
 WINDOW = 10
 
@@ -81,10 +78,10 @@ def curves(preset: str, steps: int, precision: str, root: str | None) -> dict[st
     """Our query loss and the twin's, as means over each window of steps."""
     options = f"--preset {preset} --trainer.max_steps {steps} --trainer.log_every_n_steps {WINDOW}"
     options += " --trainer.limit_val_batches 0 --data.train_queries 3 --trainer.callbacks+ __main__.Twin"
-    options += f" --trainer.precision {precision}"
+    options += f" --trainer.precision {precision} --pretrain null"
     if preset.rpartition("-")[2] in ("maml", "fomaml", "reptile"):
         options += " --model.normalisation transductive"  # As the peers are.
-        options += f" {FIXED_HEAD}" * preset.startswith("omniglot")
+        options += f" {FIXED_HEAD}" if preset.startswith("omniglot") else " --model.any_ways false --data.train_ways 5"
     data = ["--data.root", root] if root else []
     configure_process()  # Each time, because importing a peer undoes part of it.
     with tempfile.TemporaryDirectory() as run:

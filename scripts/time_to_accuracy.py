@@ -27,13 +27,11 @@ class Race(NamedTuple):
 
 
 RACES = {
-    "omniglot-maml": Race(
-        0.95, "--data.tasks_per_step 1 --trainer.max_steps 120", "learn2learn", "learn2learn_example"
-    ),
+    "omniglot-maml": Race(0.95, "--data.tasks_per_step 1 --trainer.max_steps 70", "learn2learn", "learn2learn_example"),
     "mini-imagenet-maml": Race(
         0.45, "--pretrain_steps 1500 --trainer.max_steps 5", "learn2learn", "learn2learn_example"
     ),
-    "omniglot-protonet": Race(0.97, "--trainer.max_steps 200", "easyfsl.methods", "easyfsl_by_the_paper"),
+    "omniglot-protonet": Race(0.97, "--trainer.max_steps 160", "easyfsl.methods", "easyfsl_by_the_paper"),
 }
 WHO = "ours", "our-recipe", "own-recipe"
 

@@ -127,10 +127,10 @@ def stored(run, which="last"):
     return torch.load(Path(run, "checkpoints", f"{which}.ckpt"), weights_only=True)
 
 
-def make_omniglot(root):
+def make_omniglot(root, training=12):
     """The two archives, with random drawings under real alphabets' names."""
     random = np.random.default_rng(0)
-    parts = {"images_background": {"Greek": 12, "Hebrew": 5}, "images_evaluation": {"Angelic": 4, "Keble": 5}}
+    parts = {"images_background": {"Greek": training, "Hebrew": 5}, "images_evaluation": {"Angelic": 4, "Keble": 5}}
     for part, alphabets in parts.items():
         with zipfile.ZipFile(root / f"{part}.zip", "w") as archive:
             for alphabet, characters in alphabets.items():

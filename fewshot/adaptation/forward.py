@@ -25,16 +25,17 @@ from fewshot.adaptation.normalisation import (
     norm_layers,
     normalising,
 )
+from fewshot.adaptation.precision import exact_kernels
 from fewshot.adaptation.task import Weights, current_settings
 
 
 def run_network(network: nn.Module, x: Nested, statistics: Statistics, weights: Weights | None = None) -> Tensor:
     """`network(x)`, with `weights` in place of its own. Mixed precision begins and ends here."""
-    reduced = current_settings().autocast
-    with ExitStack() as stack:
+    reduced, device = current_settings().autocast, tensors(x)[0].device
+    with ExitStack() as stack, exact_kernels(device):
         stack.enter_context(within(network, statistics, weights))
         if reduced:
-            stack.enter_context(torch.autocast(tensors(x)[0].device.type, reduced, cache_enabled=False))
+            stack.enter_context(torch.autocast(device.type, reduced, cache_enabled=False))
         output = _main_output(_call(network, x))
     return output.float() if reduced else output
 

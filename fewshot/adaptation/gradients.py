@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewshot.adaptation.precision import exact_kernels
 from fewshot.adaptation.task import current_settings, task_settings
 
 Loss = Callable[..., Tensor]
@@ -23,7 +24,7 @@ def gradients_and_loss(loss: Loss, inputs: Sequence[Tensor], count: int, *, diff
         gradients, value = torch.func.grad_and_value(loss, tuple(range(count)))(*inputs)
         return (*gradients, value) if differentiable else tuple(x.detach() for x in (*gradients, value))
     # Plain autograd accepts every module, where torch.func does not.
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), exact_kernels(inputs[0].device):
         inputs = [x.clone() if x.is_inference() else x for x in inputs]
         # Through views, or an input that was computed from another would add to that one's partial derivative.
         variables = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs[:count]]

@@ -44,13 +44,14 @@ class Logistic(EmbeddingLearner):
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
         centre = support.mean(0).detach()  # The bias absorbs this shift, and the solver converges sooner.
-        x = F.pad((support - centre).double(), (0, 1), value=1.0)
-        problem = _Problem(x, one_hot(support_y, x.dtype), self.log_regulariser.double().exp())
+        # The solver looks at hundreds of values to see if it is done, and a GPU would wait for each.
+        x = F.pad((support - centre).cpu().double(), (0, 1), value=1.0)
+        problem = _Problem(x, one_hot(support_y.cpu(), x.dtype), self.log_regulariser.cpu().double().exp())
         with torch.no_grad():
             optimum = minimise(problem, x.new_zeros(x.shape[1], problem.y.shape[1]))
             hessian = problem.hessian(optimum)
         # One more Newton step moves nothing, but has the optimum's derivative.
-        theta = (optimum - solve_constant(hessian, problem.gradient(optimum))).to(support.dtype)
+        theta = (optimum - solve_constant(hessian, problem.gradient(optimum))).to(support)
         return lambda queries: (queries - centre) @ theta[:-1] + theta[-1]
 
 

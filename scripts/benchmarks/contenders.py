@@ -118,6 +118,12 @@ def run_ours(pipe: Connection, name: str, root: str | None, *extra: str) -> None
     _fit(name, root, "Tick", *extra)
 
 
+def _whole(step: Callable[[Any], Any], episodes: Any) -> None:
+    step(episodes)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def run_peer(pipe: Connection, peer: str, tuned: bool, saved: str, device: str) -> None:
     """Peers get their episodes ready-made, and neither log nor save."""
     rounds = _Rounds(pipe)
@@ -130,7 +136,7 @@ def run_peer(pipe: Connection, peer: str, tuned: bool, saved: str, device: str) 
     for layout in (torch.contiguous_format, torch.channels_last)[: 1 if second_order else 2]:
         network = stock_network(learner.network).to(memory_format=layout)
         step = PEERS[peer](network, learner)
-        seconds = 0.0 if second_order else min(timeit.repeat(partial(step, batches[0]), number=1, repeat=2))
+        seconds = 0.0 if second_order else min(timeit.repeat(partial(_whole, step, batches[0]), number=1, repeat=2))
         trials.append((seconds, network, step))
     _, network, step = min(trials, key=lambda trial: trial[0])
     optimizer = learner.outer_loop.build(list(network.parameters()), learner.lr)
@@ -143,8 +149,11 @@ def run_peer(pipe: Connection, peer: str, tuned: bool, saved: str, device: str) 
 
 
 class Contender:
-    def __init__(self, target: Callable[..., None], *arguments: Any) -> None:
-        context = multiprocessing.get_context("spawn")
+    """A `brief` one shares its imports with the others, so its start-up and its memory mean nothing."""
+
+    def __init__(self, target: Callable[..., None], *arguments: Any, brief: bool = False) -> None:
+        context: Any = multiprocessing.get_context("forkserver" if brief else "spawn")
+        context.set_forkserver_preload(["fewshot.cli.fit", "learn2learn"])
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=target, args=(theirs, *arguments))
         started = time.perf_counter()

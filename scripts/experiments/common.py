@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,17 @@ from datamodules import EpisodicDataModule
 from fewshot import Scores
 
 
-def options(description: str | None, steps: int, seeds: int | None = None, omniglot: bool = False) -> Any:
+def options(
+    description: str | None, steps: int, seeds: int | None = None, omniglot: bool = False, names: Collection[str] = ()
+) -> Any:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--steps", type=int, default=steps, help="Training steps of each model.")
     parser.add_argument("--output", type=Path, help="Write the table to this JSON file.")
     parser.add_argument("--figure", type=Path, default=Path(sys.argv[0]).with_suffix(".png").name)
     if seeds:
         parser.add_argument("--seeds", type=int, default=seeds)
+    if names:
+        parser.add_argument("--only", nargs="+", choices=list(names), help="Run only these rows.")
     if omniglot:
         parser.add_argument("--root", help="The folder that holds Omniglot.")
         parser.add_argument("--episodes", type=int, default=300, help="Test episodes of each model.")

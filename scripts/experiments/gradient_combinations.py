@@ -19,9 +19,10 @@ UPDATES = {
 
 
 def main() -> None:
-    arguments = options(__doc__, steps=3000, omniglot=True)
+    arguments = options(__doc__, steps=3000, omniglot=True, names=UPDATES)
     rows = []
-    for name, weights in UPDATES.items():
+    updates = {name: UPDATES[name] for name in arguments.only or UPDATES}
+    for name, weights in updates.items():
         lightning.seed_everything(0, verbose=False)
         # 5·k shots make k disjoint mini-batches of 25.
         data = datamodules.Omniglot(
@@ -47,8 +48,8 @@ def main() -> None:
         rows.append({"update": name, **accuracy(learner, data)})
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
-    colours = ["C0" if sum(weights) == 1 else "C1" for weights in UPDATES.values()]
-    axes.bar(list(UPDATES), [r["accuracy"] for r in rows], yerr=[r["ci95"] for r in rows], color=colours)
+    colours = ["C0" if sum(weights) == 1 else "C1" for weights in updates.values()]
+    axes.bar(list(updates), [r["accuracy"] for r in rows], yerr=[r["ci95"] for r in rows], color=colours)
     axes.set(
         ylabel="5-way 5-shot accuracy (%)",
         xlabel="outer update: the last gradient (blue), or the sum (orange)",

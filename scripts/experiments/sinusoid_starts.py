@@ -13,6 +13,7 @@ import datamodules
 import fewshot
 
 DIVERGED = 100.0  # Far above the 12.5 that predicting zero costs on the largest wave.
+WAVES = 2000
 ROWS = [
     ("random", 0.01),
     ("joint", 0.01),
@@ -39,7 +40,7 @@ def starts(seed: int, steps: int) -> dict[str, torch.nn.Module]:
 
 
 def waves(frequency: float = 1.0) -> datamodules.Sinusoid:
-    return datamodules.Sinusoid(frequency=(frequency, frequency), queries=200, query_grid=True, test_episodes=100)
+    return datamodules.Sinusoid(frequency=(frequency, frequency), queries=200, query_grid=True, test_episodes=WAVES)
 
 
 def errors(network: torch.nn.Module, rate: float, frequency: float) -> np.ndarray:
@@ -57,17 +58,19 @@ def main() -> None:
     for name, rate in ROWS:
         inside, outside = (np.stack([errors(s[name], rate, f) for s in seeds]) for f in (1.0, 2.0))
         medians = np.median(inside, axis=1)
+        # What one training seed and one set of 100 waves would report.
+        low, high = np.percentile(np.median(inside[..., -1].reshape(-1, 100), axis=1), [2.5, 97.5])
         rows.append(
             {
                 "start": name,
                 "step": rate,
                 "median before": float(np.median(medians[:, 0])),
-                "before, lowest seed": float(medians[:, 0].min()),
                 "median after": float(np.median(medians[:, -1])),
                 "after, lowest seed": float(medians[:, -1].min()),
                 "after, highest seed": float(medians[:, -1].max()),
-                "improved of 100": float((inside[..., -1] < inside[..., 0]).sum(1).mean()),
-                "diverged of 100": float((inside[..., -1] > DIVERGED).sum(1).mean()),
+                "after, on 100 waves (95%)": f"{low:.2f} to {high:.2f}",
+                "improved of 100": 100 * float((inside[..., -1] < inside[..., 0]).mean()),
+                "diverged of 100": 100 * float((inside[..., -1] > DIVERGED).mean()),
                 "after, at frequency 2": float(np.median(np.median(outside[..., -1], axis=1))),
             }
         )

@@ -5,13 +5,16 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.export.passes import move_to_device_pass
 from torch.testing import assert_close
 
 import fewshot
 from fewshot.execution.batching import MetaGradient
 from fewshot.execution.cuda_graphs import record
 from fewshot.execution.plan import Plan
-from tests.helpers import METHODS, Patterns, conv, flat, patterns_for, stored, trainer
+from fewshot.serving.adapted import Adapted
+from fewshot.serving.export import export
+from tests.helpers import METHODS, TRANSDUCTIVE, Patterns, command, conv, flat, patterns_for, stored, trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -108,3 +111,35 @@ def test_a_resumed_run_ends_on_the_same_weights(cli, omniglot, graphed, precisio
         assert cli(f"{fit} --run_dir {run} --trainer.max_steps {steps}") == 0
     assert_close(stored("whole")["state_dict"], stored("parts")["state_dict"], rtol=0, atol=0)
     assert cli("test --run_dir whole --data.test_episodes 4 --trainer.accelerator cpu") == 0
+
+
+@pytest.mark.parametrize("name", ["maml-any", "protonet"])
+def test_a_learner_and_its_export_answer_alike_on_either_device(name, tmp_path):
+    learner = METHODS[name](lambda outputs: conv(outputs, filters=64))
+    trainer(2).fit(learner, Patterns())
+    x, y, queries, _ = Patterns().episode("test", 0)
+    export(adapted := Adapted(learner, [(x, y)]), x, [*"abc"], {"kind": "image"}, tmp_path / "model.pt2")
+    expected = adapted(queries)
+    assert_close(Adapted(learner.to(GPU), [(x, y)])(queries).cpu(), expected, rtol=1e-4, atol=1e-4)
+    moved = move_to_device_pass(torch.export.load(tmp_path / "model.pt2"), GPU).module()
+    assert_close(moved(queries.to(GPU)).cpu(), expected, rtol=0.01, atol=0.05)  # Outside this package, it is TF32.
+
+
+def test_episodes_of_varying_shape_and_transductive_heads_score_as_on_the_cpu():
+    for make in (fewshot.ProtoNet, *TRANSDUCTIVE):
+        learner, scores = make(conv()), []
+        for accelerator in ("cpu", "cuda"):
+            data = Patterns(ways=(2, 3), shots=(1, 2), query_imbalance=2.0)
+            trainer(accelerator=accelerator, devices=1, precision="64-true").test(learner, data, verbose=False)
+            scores.append(learner.scores.values["loss"])
+        assert_close(*scores, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_give_the_answer_of_one(omniglot, tmp_path):
+    fit = f"fit --preset omniglot-fomaml --data.root {omniglot} --data.train_ways 4 --trainer.precision 64-true"
+    for devices in (1, 2):
+        options = f"--trainer.max_steps 100 --model.lr 1e-4 --data.val_episodes 3 --trainer.devices {devices}"
+        job = command(*f"{fit} {options} --run_dir {tmp_path / str(devices)}".split())
+        assert "as a CUDA graph" in job.communicate(timeout=240)[0] and job.returncode == 0
+    assert_close(stored(tmp_path / "1")["state_dict"], stored(tmp_path / "2")["state_dict"], rtol=1e-5, atol=1e-6)
