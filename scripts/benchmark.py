@@ -56,7 +56,7 @@ def training(name: str, options: Any) -> list[dict[str, Any]]:
     rates = []
     for _ in range(1 + options.rounds):  # The first round warms up.
         for contender in field.values():
-            contender.run(max(WORKLOADS[name].steps_per_round, 8) if GPU else WORKLOADS[name].steps_per_round)
+            contender.run(10 if GPU else WORKLOADS[name].steps_per_round)
         rates.append(0 if options.brief else contenders.matrix_flops_per_second())
     rows = []
     for who, contender in field.items():

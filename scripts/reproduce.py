@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from results.page import RESULTS, write_page
-from results.rows import HEAD_ONLY, ROWS, Row
+from results.rows import ROWS, Row
 
 from datamodules import InputError
 from fewshot import configure_process
@@ -20,27 +20,26 @@ def fewshot(*arguments: object) -> None:
 
 
 def train(row: Row, seed: int, runs: Path, data: list[object]) -> Path:
-    """The row's run folder, once it and any run that it starts from have finished."""
-    start = ["--init_from", train(ROWS[row.start_from], seed, runs, data)] if row.start_from else []
+    """The row's run folder, once it has finished. A stage that is a row too trains as that row, and so only once."""
+    if row.head:
+        return train(ROWS[row.preset]._replace(bfloat16=row.bfloat16), seed, runs, data)
+    if stage := row.settings().get("pretrain"):
+        train(ROWS[stage]._replace(bfloat16=row.bfloat16), seed, runs, data)
     run = runs / f"{row.name}-seed{seed}"
     folder, steps = RunFolder(run), row.settings()["trainer.max_steps"]
     # `fit` would extend a shorter run, whose schedule and test results are not this row's.
     if folder.last.exists() and (found := folder.read_config()["trainer"]["max_steps"]) != steps:
         raise InputError(f"{run} holds a run of {found} steps, and the row takes {steps}. Use another --runs.")
-    fewshot("fit", *row.fit_options(), *start, *data, "--seed_everything", seed, "--run_dir", run)
+    fewshot("fit", *row.fit_options(), *data, "--seed_everything", seed, "--run_dir", run)
     return run
 
 
 def reproduce(row: Row, runs: Path, root: Path | None) -> None:
-    data: list[object] = ["--data.root", root] if root and row.data != "sinusoid" else []
+    data: list[object] = ["--data.root", root] if root and row.data not in ("sinusoid", "subspace") else []
     for seed in range(row.seeds):
         run = train(row, seed, runs, data)
-        for ways, shots in row.tests:
-            size = [*(["--data.ways", ways] if ways else []), "--data.shots", shots]
-            options, name = [*data, *size, *row.test_options.split()], row.file_name(ways, shots, seed)
-            publish(run, name, options)
-            if row.head_only and ways == 5:
-                publish(run, f"{HEAD_ONLY}/{name}", [*options, "--model.adapted", "[head.*]"])
+        for name, options in row.evaluations(seed).items():
+            publish(run, name, [*data, *options])
 
 
 def publish(run: Path, name: str, options: list[object]) -> None:

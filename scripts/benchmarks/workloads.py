@@ -15,7 +15,7 @@ _CONVOLUTIONAL = "--model.normalisation transductive --model.network.head_std nu
 # The peers have a head of fixed size, and the papers' small network.
 FIXED_HEAD = (
     "--model.any_ways false --model.network.strided true --data.train_ways 5 --data.augment false "
-    "--model.weight_decay 0 --model.warmup 0 --model.network.round_up false"
+    "--model.weight_decay 0 --model.warmup 0"
 )
 FROM_SCRATCH = "--pretrain null --model.network.window 1 --model.network.square_root false --trainer.max_steps 3000"
 WORKLOADS = {

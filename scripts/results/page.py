@@ -2,65 +2,71 @@
 
 import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
-from matplotlib import colormaps
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter
 
+from fewshot.reports.figures import COLOURS
 from fewshot.reports.results import Result, read_result
 from fewshot.reports.tabulate import markdown
-from results.rows import HEAD_ONLY, PUBLISHED, ROWS, Row
+from results.rows import HEAD_ONLY, IMBALANCED, PUBLISHED, ROWS, Row, Size
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS, PAGE = DOCS / "results", DOCS / "results.md"
 TITLES = {"omniglot": "Omniglot", "mini-imagenet": "Mini-ImageNet"}
-_COST = "Training time", "Options of fewshot fit"
-_YES_NO = {True: "transductive", False: "inductive", None: "not stated"}
+_MARKS = {True: " T", False: "", None: " ?"}
+_SIZES: tuple[Size, ...] = (5, 1), (5, 5), (20, 1)
 
 
-def _results(row: Row) -> list[Result]:
-    paths = (RESULTS / row.file_name(*size, seed) for size in row.tests for seed in range(row.seeds))
-    return [read_result(path) for path in paths if path.exists()]
+def _result(row: Row, size: Size, seed: int = 0, variant: str = "") -> Result | None:
+    path = RESULTS / variant / row.file_name(*size, seed)
+    return read_result(path) if path.exists() else None
 
 
-def _cost(row: Row, results: list[Result]) -> list[str]:
-    """The steps, the time on its hardware, and the command."""
-    training, paper = results[0]["training"], PUBLISHED.get(f"{row.data}-{row.method}")
-    steps = f"{training['steps']:,}" + (f" ({paper.steps or 'not stated'})" if paper else "")
-    minutes = f"{statistics.median(result['training']['seconds'] for result in results) / 60:.1f}"
-    options = row._replace(bfloat16="trainer.precision" in training["settings"]).fit_options()
-    if before := training["pretraining"]:
-        steps += f", after {before['steps']:,} of {before['method']}"
-        minutes += f" + {before['seconds'] / 60:.1f}"
-        options += ["--init_from", f"runs/reproduce/{row.start_from}-seed0"]
-    return [steps, f"{minutes} min, {training['hardware']}", " ".join(options)]
+def _accuracy(result: Result | None) -> str:
+    return f"{100 * result['accuracy']['mean']:.2f} ± {100 * result['accuracy']['ci95']:.2f}" if result else ""
 
 
-def _head_only(row: Row, result: Result) -> str:
-    path = RESULTS / HEAD_ONLY / row.file_name(result["ways"], result["shots"])
-    return f"{100 * read_result(path)['accuracy']['mean']:.2f}" if path.exists() else ""
+def _minutes(result: Result) -> tuple[float, float]:
+    """Of its pre-training, and of the run itself."""
+    training = result["training"]
+    return (training["pretraining"] or {}).get("seconds", 0) / 60, training["seconds"] / 60
 
 
-def _classification(data: str) -> str:
+def _time(result: Result) -> str:
+    (before, own), hardware = _minutes(result), result["training"]["hardware"]
+    where = " and ".join(name for name, sign in (("CPU", "thread"), ("GPU", "×")) if sign in hardware)
+    return f"{before:.0f} + " * bool(before) + f"{own:.1f}" + f" ({where})" * (where != "CPU")
+
+
+def _classification(chosen: Callable[[Row], object], sizes: tuple[Size, ...], beside: bool = True) -> str:
     lines = []
-    for row in (row for row in ROWS.values() if row.data == data):
-        results, paper = _results(row), PUBLISHED.get(f"{row.data}-{row.method}")
-        for result in results:
-            accuracy, first = result["accuracy"], result is results[0]
-            figure = paper.accuracy.get((result["ways"], result["shots"])) if paper else None
-            lines.append(
-                [
-                    (row.method + ", pre-trained" * bool(row.start_from) + ", as in its paper" * bool(row.paper))
-                    * first,
-                    f"{result['ways']}-way {result['shots']}-shot{' †' if row.test_options else ''}",
-                    f"{100 * accuracy['mean']:.2f} ± {100 * accuracy['ci95']:.2f}, {_YES_NO[result['transductive']]}",
-                    _head_only(row, result),
-                    f"{figure}, {_YES_NO[paper.transductive]}" if paper and figure else "",
-                    *(_cost(row, results) if first else [""] * 3),
-                ]
-            )
-    return markdown(["Method", "Task", "Accuracy (%)", "Head alone", "Published", "Steps (the paper's)", *_COST], lines)
+    for row in filter(chosen, ROWS.values()):
+        if not (first := _result(row, sizes[0])):
+            continue
+        paper = PUBLISHED.get(f"{row.data}-{row.method}")
+        figures = [str(paper.accuracy[size]) for size in sizes if paper and size in {*paper.accuracy} & {*row.tests}]
+        heads = (_result(row, size, variant=HEAD_ONLY) for size in sizes)
+        others = [
+            " / ".join(f"{100 * head['accuracy']['mean']:.2f}" for head in heads if head),
+            " / ".join(figures) + _MARKS[paper.transductive] if paper else "",
+        ]
+        name = row.preset + " †" * bool(row.test_options) + _MARKS[first["transductive"]]
+        accuracies = (_accuracy(_result(row, size)) for size in sizes)
+        lines.append([name, *accuracies, *others * beside, f"{first['training']['steps']:,}", _time(first)])
+    header = [f"{ways}-way {shots}-shot" for ways, shots in sizes] + ["Head alone", "Published"] * beside
+    return markdown(["Preset", *header, "Steps", "Minutes"], lines)
+
+
+def _transductive() -> str:
+    cases = [(size, variant) for variant in ("", IMBALANCED) for size in _SIZES[:2]]
+    lines = [
+        [f"fewshot.{row.head or 'SimpleShot, inductive'}", *(_accuracy(_result(row, s, variant=v)) for s, v in cases)]
+        for row in ROWS.values()
+        if row.variant == IMBALANCED
+    ]
+    return markdown(["Head", *(f"{shots}-shot, {variant or 'balanced'}" for (_, shots), variant in cases)], lines)
 
 
 def _over_seeds(values: list[float]) -> str:
@@ -70,50 +76,45 @@ def _over_seeds(values: list[float]) -> str:
 def _regression() -> str:
     lines = []
     for row in (row for row in ROWS.values() if row.data == "sinusoid"):
-        if results := _results(row):
-            medians = [result["loss"]["median"] for result in results]
-            means = [result["loss"]["mean"] for result in results]
-            lines.append(
-                [
-                    row.method,
-                    len(results),
-                    _over_seeds(medians),
-                    "diverged" if None in means else _over_seeds(means),
-                    *_cost(row, results),
-                ]
-            )
-    return markdown(["Method", "Seeds", "Median MSE", "Mean MSE", "Steps", *_COST], lines)
+        if results := [result for seed in range(row.seeds) if (result := _result(row, row.tests[0], seed))]:
+            medians, means = ([result["loss"][name] for result in results] for name in ("median", "mean"))
+            errors = _over_seeds(medians), "diverged" if None in means else _over_seeds(means)
+            lines.append([row.preset, *errors, f"{results[0]['training']['steps']:,}", _time(results[0])])
+    return markdown(["Preset", "Median MSE", "Mean MSE", "Steps", "Minutes"], lines)
 
 
 def page() -> str:
-    """The page as it stands, with its tables made anew."""
-    tables = {title: _classification(data) for data, title in TITLES.items()} | {"Sinusoids": _regression()}
-    sections = "".join(f"\n## {title}\n\n{table}" for title, table in tables.items())
-    before, _, after = re.split("<!-- generated -->\n|<!-- end -->", PAGE.read_text("utf-8"))
-    return f"{before}<!-- generated -->\n{sections}<!-- end -->{after}"
+    """The page as it stands, with each of its tables made anew."""
+    tables = {
+        "omniglot": _classification(lambda row: row.data == "omniglot" and not row.paper, _SIZES),
+        "mini-imagenet": _classification(lambda row: row.data == "mini-imagenet" and not row.head, _SIZES[:2]),
+        "papers": _classification(lambda row: row.paper, _SIZES[:1]),
+        "transductive": _transductive(),
+        "subspace": _classification(lambda row: row.data == "subspace", _SIZES[:2], beside=False),
+        "sinusoid": _regression(),
+    }
+    marked = r"(?s)(<!-- table: (\S+) -->\n).*?(<!-- end -->)"
+    return re.sub(marked, lambda match: f"{match[1]}\n{tables[match[2]]}\n{match[3]}", PAGE.read_text("utf-8"))
 
 
 def accuracy_against_time() -> Figure:
-    methods = list(dict.fromkeys(row.method for row in ROWS.values()))
-    figure = Figure(figsize=(7 * len(TITLES), 4.2), layout="constrained")
-    for axes, (data, title) in zip(figure.subplots(1, len(TITLES)), TITLES.items(), strict=True):
-        for row in (row for row in ROWS.values() if row.data == data and row.method != "joint" and not row.paper):
-            for result in _results(row)[:1]:
-                training = result["training"]
-                before = training["pretraining"]["seconds"] if training["pretraining"] else 0
-                points = [((before + v["seconds"]) / 60, 100 * v["accuracy"]) for v in training["validations"]]
-                label = row.method + ", pre-trained" * bool(before)
-                colour = colormaps["tab20"](methods.index(row.method))
-                axes.plot(*zip(*points, strict=True), marker="o", markersize=4, color=colour, label=label)
-        axes.set(
-            title=title,
-            xscale="log",
-            xlabel="minutes of training",
-            ylabel="5-way 1-shot validation accuracy (%)",
-        )
-        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-        axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
-        axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    """Each preset's accuracy, and its minutes: grey for a stage, and orange on a GPU."""
+    figure = Figure(figsize=(12, 5.6), layout="constrained")
+    for half, (data, title) in zip(figure.subfigures(1, len(TITLES)), TITLES.items(), strict=True):
+        rows = (row for row in ROWS.values() if row.data == data and not (row.paper or row.head))
+        found = [(row, result) for row in rows if (result := _result(row, (5, 1))) and row.name != "omniglot-joint"]
+        found.sort(key=lambda pair: pair[1]["accuracy"]["mean"])
+        accuracy, time = half.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+        for y, (_, result) in enumerate(found):
+            (mean, half_width), (before, own) = result["accuracy"].values(), _minutes(result)
+            accuracy.errorbar(100 * mean, y, xerr=100 * half_width, fmt="o", color=COLOURS[0], markersize=4)
+            on_gpu = "×" in result["training"]["hardware"]
+            time.barh(y, before, color="0.8")
+            time.barh(y, own, left=before, color=COLOURS[on_gpu])
+        accuracy.set_yticks(range(len(found)), [row.method for row, _ in found])
+        accuracy.set(title=title, xlabel="5-way 1-shot test accuracy (%)")
+        accuracy.grid(alpha=0.3)
+        time.set_xlabel("minutes")
     return figure
 
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from fewshot import presets
 from fewshot.reports.results import read_result
 from fewshot.runs.folder import MAY_CHANGE
 from tests.helpers import REPOSITORY
@@ -25,17 +26,17 @@ def test_the_page_matches_the_result_files(script):
 
 
 def test_each_row_has_results_of_its_present_settings(script):
-    rows = {
-        row.file_name(*size, seed): row
-        for row in script.ROWS.values()
-        for size in row.tests
-        for seed in range(row.seeds)
+    rows = {name: row for row in script.ROWS.values() for seed in range(row.seeds) for name in row.evaluations(seed)}
+    assert {path.relative_to(script.RESULTS).as_posix() for path in script.RESULTS.rglob("*.json")} == rows.keys()
+    assert {row.preset for row in rows.values()} >= {
+        name for name in presets.names() if not name.startswith(("paper/", "folder-", "table-"))
     }
-    assert {path.name for path in script.RESULTS.glob("*.json")} == rows.keys()
     for name, row in rows.items():
         result = read_result(script.RESULTS / name)
         assert (
-            result["training"]["finished"] and result["episodes"] >= 600 and (row.paper or not result["transductive"])
+            result["training"]["finished"]
+            and result["episodes"] >= 600
+            and (row.paper or row.head or not result["transductive"])
         ), name
         # A result leaves out the settings that only say how a run executes.
         settings = {key: value for key, value in row.settings().items() if key not in MAY_CHANGE}
@@ -45,7 +46,9 @@ def test_each_row_has_results_of_its_present_settings(script):
 def test_a_row_is_tested_once_and_never_continues_a_run_of_another_length(script, cli, monkeypatch, tmp_path):
     def reproduce(steps):
         options = f"--trainer.max_steps {steps} --data.val_episodes 2 --data.test_episodes 4"
-        monkeypatch.setattr(script, "ROWS", {"row": script.Row("sinusoid", "ridge", ((None, 10),), options=options)})
+        monkeypatch.setattr(
+            script, "ROWS", {"row": script.Row("sinusoid", "ridge", ((None, 10),), False, options=options)}
+        )
         script.main()
 
     monkeypatch.setattr(sys, "argv", ["reproduce.py", "all"])
