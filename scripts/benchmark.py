@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks import contenders, extras
+from benchmarks import contenders, extras, protocols
 from benchmarks.contenders import Contender, first_step, gradient_gap, run_ours, run_peer
 from benchmarks.workloads import WORKLOADS
 
@@ -79,6 +79,8 @@ EXTRAS = {
     "testing": extras.testing,
     "memory": extras.memory,
     "predict": extras.predict,
+    "varying": protocols.varying,
+    "heads": protocols.heads,
 }
 
 
@@ -86,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"Any of: {', '.join([*WORKLOADS, *EXTRAS])}. Default: the first six.")
     parser.add_argument("--root", help="A folder with omniglot/ and mini-imagenet/.")
+    parser.add_argument("--run_dir", help="A Mini-ImageNet run, whose features `heads` scores.")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--compiled", action="store_true", help="Also time ours compiled, as a longer run would be.")
     parser.add_argument("--bfloat16", action="store_true", help="Also time ours under bf16-mixed.")

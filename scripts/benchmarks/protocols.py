@@ -1,0 +1,93 @@
+"""Benchmarks of episodes that vary in shape, and of transductive heads."""
+
+import statistics
+import time
+import timeit
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+
+import datamodules
+import fewshot
+from benchmarks.contenders import Contender, run_ours
+from datamodules.storage.items import ArrayItems
+
+Rows = list[dict[str, Any]]
+EPISODES = 1000
+
+
+def varying(options: Any) -> Rows:
+    """Steps of 5 to 19 ways and 1 to 9 shots, against 12 ways of 5, which is as many images on average."""
+    rows = []
+    for name, head in (("omniglot-protonet", ""), ("omniglot-maml", "--model.any_ways true")):
+        shared = f"{head} --data.tasks_per_step 4 --data.train_queries 2 --model.normalisation running"
+        fixed, mixed = (
+            Contender(
+                run_ours, name, options.root, *f"{shared} --data.train_ways {ways} --data.train_shots {shots}".split()
+            )
+            for ways, shots in (("12", "5"), ("[5,19]", "[1,9]"))
+        )
+        for _ in range(1 + options.rounds):  # The first round warms up.
+            fixed.run(25)
+            mixed.run(25)
+        fixed.stop()
+        mixed.stop()
+        a, b = (statistics.mean(each.seconds[1:]) for each in (fixed, mixed))
+        rows.append(
+            {"preset": name, "fixed, ms": round(1e3 * a), "varying, ms": round(1e3 * b), "ratio": f"{b / a:.2f}"}
+        )
+    return rows
+
+
+class _Features(datamodules.EpisodicDataModule):
+    """Mini-ImageNet's validation classes, 100 images of each, as a run's network embeds them."""
+
+    def __init__(self, run: str, root: str | None) -> None:
+        super().__init__(test_episodes=EPISODES)
+        tasks: Any = datamodules.MiniImageNet(root).tasks("val")
+        embed: Any = fewshot.load(run).shared_embedding()
+        with torch.no_grad():
+            features = torch.cat([embed(tasks.items.gather(rows[:100])) for rows in tasks.classes.values()])
+        self.features, self.labels = torch.nn.functional.normalize(features), np.arange(len(features)) // 100
+
+    def load(self, split: datamodules.Split) -> datamodules.ClassTasks:
+        classes = {str(label): np.flatnonzero(self.labels == label) for label in np.unique(self.labels)}
+        return datamodules.ClassTasks(ArrayItems(self.features), classes, "")
+
+
+def heads(options: Any) -> Rows:
+    """Each library's own evaluation of 5-way 1-shot episodes of ready-made features, with the same numbers of steps."""
+    from easyfsl import methods
+    from easyfsl.datasets import FeaturesDataset
+    from easyfsl.samplers import TaskSampler
+    from easyfsl.utils import evaluate
+
+    if not options.run_dir:
+        raise SystemExit("`heads` needs the --run_dir of a Mini-ImageNet run, such as SimpleShot's.")
+    fewshot.configure_process()
+    data, rows = _Features(options.run_dir, options.root), []
+    dataset = FeaturesDataset(data.labels.tolist(), data.features, list(map(str, np.unique(data.labels))))
+    sampler = TaskSampler(dataset, 5, 1, 15, EPISODES)
+    loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler, collate_fn=sampler.episodic_collate_fn)
+    pairs = {
+        fewshot.BDCSPN: methods.BDCSPN(),
+        fewshot.LaplacianShot: methods.LaplacianShot(),
+        fewshot.TIM: methods.TIM(fine_tuning_steps=15),
+        fewshot.PTMAP: methods.PTMAP(),
+    }
+    for cls, peer in pairs.items():
+        trainer = lightning.Trainer(logger=False, enable_progress_bar=False, accelerator="cpu")
+        learner = cls(torch.nn.Identity(), centre=False)
+        works = lambda: trainer.test(learner, data, verbose=False), lambda: evaluate(peer, loader, "cpu", False)  # noqa: B023
+        ours, theirs = (min(timeit.repeat(work, timer=time.process_time, number=1, repeat=2)) for work in works)
+        rows.append(
+            {
+                "head": cls.__name__,
+                "ours, s": f"{ours:.2f}",
+                "EasyFSL's": f"{theirs:.2f}",
+                "ratio": f"{theirs / ours:.1f}",
+            }
+        )
+    return rows
