@@ -58,6 +58,11 @@ METHODS = {
 TRANSDUCTIVE = fewshot.BDCSPN, fewshot.LaplacianShot, fewshot.TIM, fewshot.AlphaTIM, fewshot.PTMAP
 
 
+class Narrow(fewshot.MLP):
+    def __init__(self, input_shape: list[int] | None = None, outputs: int | None = None):
+        super().__init__(input_shape, outputs, hidden=[3])
+
+
 class Patterns(datamodules.EpisodicDataModule):
     """Noisy copies of random images: 24 classes in each split."""
 

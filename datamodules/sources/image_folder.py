@@ -99,8 +99,9 @@ class ImageFolder(EpisodicDataModule):
         if self.lists:
             if self._split_folders:
                 raise InputError(f"{self.root} has split folders of its own. Leave --data.classes unset.")
-            files = class_folders(self.root)
-            return {s: {name: files[name] for name in names} for s, names in listed_classes(self.lists, files).items()}
+            lists = listed_classes(self.lists, [path.name for path in visible(self.root, "*/")])
+            files = class_folders(self.root, {name for names in lists.values() for name in names})
+            return {split: {name: files[name] for name in names} for split, names in lists.items()}
         if not (folders := self._split_folders):
             return {None: class_folders(self.root)}
         for missing in sorted(set(SPLITS) - folders.keys()):

@@ -44,7 +44,8 @@ def _classes(path: Path, known: dict[str, str]) -> list[str]:
         raise InputError(
             f"{path} lists no class."
             if not best
-            else f"{path} lists {len(set(absent))} class(es) with no folder under --data.root, such as {absent[0]!r}."
+            else f"{path} lists {len(set(absent))} class(es) with no folder under --data.root, such as {absent[0]!r}. "
+            "For a folder that these lists are not of, give --data.classes null."
         )
     return sorted({known[folded(cell)] for cell in best})
 

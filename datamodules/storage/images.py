@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -119,11 +119,11 @@ def image_files(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
                 yield path
 
 
-def class_folders(folder: Path) -> dict[str, list[Path]]:
-    """The images of each subfolder, by its name."""
+def class_folders(folder: Path, names: Collection[str] | None = None) -> dict[str, list[Path]]:
+    """The images of each subfolder, or of those named, by its name."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. It should hold a subfolder of images for each class.")
-    classes = {path.name: list(image_files(path)) for path in visible(folder, "*/")}
+    classes = {x.name: list(image_files(x)) for x in visible(folder, "*/") if names is None or x.name in names}
     if len(classes) < 2:
         raise InputError(f"{folder} needs a subfolder of images for each of two or more classes.")
     require_one_encoding(classes, folder)

@@ -102,7 +102,8 @@ def check_ways(method: str, outputs: int, ways: int) -> None:
     if outputs != ways:
         raise InputError(
             f"{method}'s head has {outputs} outputs, so it cannot learn {ways}-way tasks. Use {outputs} "
-            f"classes, train it with --data.ways {ways}, or use a method with no head, such as ProtoNet."
+            f"classes, or train it with --data.ways {ways} or, if it takes steps, with --model.any_ways true. A "
+            "method with no head, such as ProtoNet, takes any."
         )
 
 

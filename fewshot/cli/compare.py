@@ -18,7 +18,7 @@ from fewshot.runs.outputs import claim
 # A table that the user has since set within other text is no longer only this command's.
 _SIGNATURES = {
     ".csv": rb"\Aruns,method,seeds,",
-    ".md": rb"\A\| (Runs \| Method \| Seeds|Method \| \w+ [^|]*(-shot|episodes)[^|]*) \|.*\n(\|.*\n)+\Z",
+    ".md": rb"\A\| (Runs \| Method \| Seeds|Method \| .*(-shot|episodes)[^|\n]*) \|.*\n(\|.*\n)+\Z",
     ".tex": rb"(?s)\A\\begin\{tabular\}\S*\s+\\\w+\s+(Runs & Method & Seeds|\\multicolumn\{1\}\{c\}\{\}) &"
     rb".*\\end\{tabular\}\s*\Z",
 }
@@ -41,7 +41,8 @@ def main(command: str, arguments: Sequence[str]) -> int:
     cells = grid.cells_of(results, names, options.metric)
     drawn = {"": plots.rankings(cells), "-shots": plots.against_shots(cells), "-steps": plots.against_steps(cells)}
     pictures = {
-        plot.with_name(plot.stem + name + suffix): figure
+        # Beside paper.tex, paper.pdf is the user's.
+        plot.with_name(plot.stem + (name or "-ranking" * (suffix != plot.suffix)) + suffix): figure
         for name, figure in drawn.items()
         for suffix in (plot.suffix, ".pdf")
         if figure
@@ -74,7 +75,7 @@ def _gather(words: Sequence[str]) -> tuple[dict[str, Result], dict[str, str]]:
     for word in words:
         # A name or a path may hold = too.
         splits = [("", word), *((word[:i], word[i + 1 :]) for i, char in enumerate(word) if char == "=")]
-        name, path = next((split for split in splits if Path(split[1]).exists()), splits[0])
+        name, path = next((split for split in splits if Path(split[1]).exists()), splits[:2][-1])
         for source, result in results_of(Path(path), print).items():
             results[str(source)] = result
             names |= {str(source): name} if name else {}

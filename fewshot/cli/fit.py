@@ -37,6 +37,7 @@ class FitCommand(Command):
         add("--init_from", type=str | None, help="A run, checkpoint or state dict for the network to start from.")
         add("--pretrain", type=str | None, help="A preset to fit first, or to reuse, for the network to start from.")
         add("--pretrain_steps", type=int | None, help="Its length. By default its own, shortened as this run is.")
+        add("--pretrain_options", type=list[str] | None, help="Options of this run that it takes too, by name.")
         add("--checkpoint_seconds", type=float, default=60.0, help="The longest time between checkpoints.")
         add("--trust", type=str | None, metavar="MODULE", help=TRUST_HELP)
         add("--optimizer", type=str | dict[str, Any] | None, help="The same as --model.optimizer.")
@@ -54,7 +55,7 @@ def main(command: str, options: Sequence[str]) -> int:
     settings = cli.settings
     del settings["trust"]
     folder = RunFolder(settings.pop("run_dir") or Path("runs", settings["preset"] or "run"))
-    run = Run(folder, settings, cli.typed, _say)
+    run = Run(folder, settings, cli.typed, _say, cli.on_line)
     if run.already_finished():
         print(f"{folder.path} has already finished. A higher --trainer.max_steps extends it.")
         return 0
@@ -78,27 +79,37 @@ def _train(run: Run, cli: Command, *plugins: Any) -> None:
         overrides["plugins"] += plugins
         return cli.build_trainer([Announcer(), dashboard, *callbacks], **overrides)
 
-    run.train(make_trainer, _pretrain)
+    run.train(make_trainer, _Stage)
 
 
-def _pretrain(run: Run) -> Path:
+class _Stage:
     """Whichever process or job comes first fits the stage, alone. The others wait, and then find it finished."""
-    name = run.settings["pretrain"]
-    cli = FitCommand("fit", __doc__, stage_settings(run.settings, run.chosen()) | {"preset": name}, [])
-    settings = {key: value for key, value in cli.settings.items() if key not in ("trust", "run_dir")}
-    # Settling the sizes does not depend on the folder, and a finished stage is known by them.
-    with TemporaryDirectory() as unused:
-        settled = Run(RunFolder(unused), settings, (), _say)
-    folder = stage_folder(run.folder.path.absolute().parent, settings, settled.data.tasks("train").fingerprint)
-    with folder.in_turn(lambda: _say(f"Waiting for another process to finish {folder.path}.")):
-        stage = Run(folder, settings, (), _say)
-        if stage.already_finished():
-            _say(f"Starting from the finished stage in {folder.path}.")
-        else:
+
+    def __init__(self, run: Run) -> None:
+        self.cli, self.typed = (
+            FitCommand("fit", __doc__, stage_settings(run.settings), []),
+            run.settings["pretrain_options"],
+        )
+        self.settings = {key: value for key, value in self.cli.settings.items() if key not in ("trust", "run_dir")}
+        # A stage is known by its settled settings, which do not depend on its folder.
+        with TemporaryDirectory() as unused:
+            data = Run(RunFolder(unused), self.settings, self.typed, _say).data
+        self.folder = stage_folder(run.folder.path.absolute().parent, self.settings, data.tasks("train").fingerprint)
+
+    def finish(self) -> Path:
+        path, settings = self.folder.path, self.settings
+        with self.folder.in_turn(lambda: _say(f"Waiting for another process to finish {path}.")):
+            stage = Run(self.folder, settings, self.typed, _say)
+            if stage.already_finished():
+                _say(f"Starting from the finished stage in {path}.")
+                return path
             with mock.patch.object(rank_zero_only, "rank", 0):
-                _say(f"Pre-training first: {settings['trainer']['max_steps']:,} steps of {name}, in {folder.path}.")
-                _train(stage, cli, LightningEnvironment())
-    return folder.path
+                _say(f"Pre-training first: {settings['trainer']['max_steps']:,} steps, in {path}.")
+                try:
+                    _train(stage, self.cli, LightningEnvironment())
+                except Interrupted as stop:
+                    raise Interrupted(f"Pre-training is unfinished. {stop}") from None
+        return path
 
 
 def _farewell(run: Run) -> str:

@@ -35,13 +35,14 @@ class Command(LightningCLI):
     Attributes:
         settings: Every option's resolved value, as primitives.
         typed: The dotted names of the options that the user gave, on the line or in a file.
+        on_line: Those on the line.
     """
 
     def __init__(self, command: str, description: str | None, base: Config, options: Sequence[str]) -> None:
         options = [part for word in options for part in (word.split("=", 1) if word.startswith("--") else [word])]
         options = ["--help" if word == "--help_all" else word for word in options]
         self._base, self._given = base, given_in(options)
-        self.typed = set(self._given)
+        self.typed, self.on_line = set(self._given), set(option_names(options))
         _import_classes(flatten(base) | self._given)
         untyped = Untyped([*(["--config", json.dumps(base)] if base else []), *options])
         super().__init__(

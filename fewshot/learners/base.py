@@ -60,6 +60,8 @@ class MetaLearner(Recorded, LightningModule):
     supervised: ClassVar[bool] = False
     #: Whether training under `running` estimates the stored statistics.
     estimates_statistics: ClassVar[bool] = False
+    #: The weights and buffers that `adapt` does not read.
+    for_training_only: ClassVar[Collection[str]] = ()
     #: Which way is better, for the metrics that a subclass adds.
     directions: ClassVar[Mapping[str, Direction]] = {}
     #: The fraction of training done, for losses that anneal.

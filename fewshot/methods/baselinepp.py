@@ -33,6 +33,8 @@ class BaselinePlusPlus(SimpleShot):
         head_lr: Their size.
     """
 
+    for_training_only = *SimpleShot.for_training_only, "centre"
+
     def __init__(self, network: nn.Module, *, head_steps: int = 20, head_lr: float = 0.001, **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
         require_at_least(0, head_steps=head_steps, head_lr=head_lr)

@@ -1,6 +1,7 @@
 """SimpleShot."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,7 @@ class SimpleShot(EmbeddingLearner):
 
     regresses = False
     supervised = True
+    for_training_only: ClassVar[Collection[str]] = "classifier.weight", "classifier.bias"
     centre: Tensor
 
     def __init__(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from datamodules import InputError
 from fewshot.recipes.building import flatten
-from fewshot.reports.results import Result
+from fewshot.reports.results import Result, method_name
 from fewshot.runs.folder import MAY_CHANGE
 from fewshot.training.scores import interval
 
@@ -86,7 +86,7 @@ def rank(results: dict[str, Result], metric: str | None = None) -> list[Entry]:
     entries = []
     for names, seeds in _configurations(results, metric):
         tables = {n: torch.tensor([r["per_episode"][n][:shared] for r in seeds], dtype=torch.float64) for n in alike}
-        entries.append(Entry(names, seeds[0]["method"], metric, tables))
+        entries.append(Entry(names, method_name(seeds[0]), metric, tables))
     entries.sort(key=lambda entry: entry.score["mean"], reverse=direction == "max")
     for entry in entries[1:]:
         entry.difference = interval(entry.scores.mean(0) - entries[0].scores.mean(0))
@@ -125,7 +125,9 @@ def _configurations(results: dict[str, Result], metric: str) -> list[tuple[list[
         training = [result["training"][key] for key in ("settings", "fingerprint", "steps")]
         start = (result["training"]["pretraining"] or {}) | {"seconds": None, "hardware": None}
         model = {key: value for key, value in flatten(result["model"], "model").items() if key not in MAY_CHANGE}
-        configuration = json.dumps([model, result["checkpoint"]["choice"], training, start], sort_keys=True)
+        configuration = json.dumps(
+            [model, result["network_of"], result["checkpoint"]["choice"], training, start], sort_keys=True
+        )
         for theirs, names, seeds in rows:
             # A copy of a run is not another seed, and other scores under the same seed are another row.
             if theirs == configuration and _same_scores(seeds.setdefault(result["seed"], result), result, metric):

@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
+from datamodules import InputError
 from fewshot.reports.comparison import Entry, rank
 from fewshot.reports.results import Result, in_percent, task_name
 from fewshot.reports.tabulate import Bold, Heading, Row
@@ -48,8 +50,9 @@ class Cell:
 def cells_of(results: Mapping[str, Result], chosen: Mapping[str, str], metric: str | None) -> list[Cell]:
     """Ranked within each column, and never across. Both mappings are keyed by path; `chosen` has the user's names."""
     groups: dict[tuple[Column, bool], dict[str, Result]] = defaultdict(dict)
+    titles = _titles(results)
     for path, result in results.items():
-        groups[Column(result["data"]["name"], task_name(result)), result["transductive"]][path] = result
+        groups[Column(titles[result["data"]["fingerprint"]], task_name(result)), result["transductive"]][path] = result
     cells = []
     for (column, _), group in groups.items():
         entries = rank(group, metric)
@@ -58,6 +61,22 @@ def cells_of(results: Mapping[str, Result], chosen: Mapping[str, str], metric: s
     _label(cells, chosen)
     order = {path: i for i, path in enumerate(results)}
     return sorted(cells, key=lambda cell: order[cell.entry.names[0]])
+
+
+def _titles(results: Mapping[str, Result]) -> dict[str, str]:
+    """What to call each data set, by its fingerprint. Under one title, the contents must be the same."""
+    first: dict[str, str] = {}
+    for path, result in results.items():
+        first.setdefault(result["data"]["fingerprint"], path)
+    long = {key: results[path]["data"]["source"] or results[path]["data"]["name"] for key, path in first.items()}
+    for a, b in combinations(long, 2):
+        if long[a] == long[b]:
+            raise InputError(
+                f"{first[a]} and {first[b]} have different protocols, and cannot be ranked: both are of {long[a]}, "
+                f"but their data (fingerprint) is {a} and {b}. Test them on the same inputs, with the same options."
+            )
+    short = {key: title.rpartition("/")[2] for key, title in long.items()}
+    return short if len(set(short.values())) == len(short) else long
 
 
 def _label(cells: list[Cell], chosen: Mapping[str, str]) -> None:

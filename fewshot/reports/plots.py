@@ -49,13 +49,18 @@ def rankings(cells: list[Cell]) -> Figure:
             for axes, value, colour in ((scores, cell.entry.score, 0), (differences, cell.entry.difference, 1)):
                 if value:
                     mean, half = cell.scale * value["mean"], cell.scale * value["ci95"]
-                    axes.errorbar(mean, y, xerr=half, fmt="o", color=COLOURS[colour], capsize=3)
+                    axes.errorbar(mean, y, xerr=half, fmt="os"[cell.transductive], color=COLOURS[colour], capsize=3)
             if len(seeds := cell.entry.scores.mean(1)) > 1:
                 scores.plot(cell.scale * seeds, [y + 0.25] * len(seeds), "|", color="0.4")
         scores.set_yticks(range(len(own)), [_wrapped(_name(cell)) for cell in own])
         scores.set(xlabel=_quantity(own[0]), ylim=(len(own) - 0.5, -0.5), title=_wrapped(", ".join(column), 40))
         differences.axvline(0, color="0.6", linewidth=1)
-        differences.set_xlabel("paired difference from the best")
+        both = 0 < (inductive := sum(not cell.transductive for cell in own)) < len(own)
+        differences.set_xlabel("paired difference from the best" + " of its kind" * both)
+        for axes in (scores, differences):
+            axes.locator_params("x", nbins=5)
+            if both:
+                axes.axhline(inductive - 0.5, color="0.6", linestyle="--", linewidth=1)
     return figure
 
 
@@ -103,6 +108,8 @@ def _curves(panels: Mapping[tuple[str, str], Mapping[str, list[Point]]], x_name:
         axes = figure.add_subplot(down, across, place)
         for name, points in curves.items():
             i, (x, y, error) = names.index(name), np.array(sorted(points)).T
+            if error.any():  # A little apart, so that no interval hides another.
+                x = x * (1 + 0.012 * (i - len(names) / 2))
             colour, line = COLOURS[i % len(COLOURS)], _LINES[i // len(COLOURS) % len(_LINES)]
             [handles[name]] = axes.plot(x, y, line, marker=_MARKERS[i % len(_MARKERS)], markersize=4, color=colour)
             axes.vlines(x, y - error, y + error, colour, linewidth=1)

@@ -57,8 +57,9 @@ def _with_newer_options(result: Result) -> Result:
     newer = {key: x for key, x in present.items() if key not in {*known, *MAY_CHANGE} and x is not None}
     # A result leaves out settings that are null, so a default is taken only where null is no choice.
     newer.pop("data.ways", None)
-    for key, usual in (("sampling", "uniform"), ("query_imbalance", None)):
+    for key, usual in (("sampling", "uniform"), ("query_imbalance", None), ("network_of", None)):
         result.setdefault(key, usual)
+    result["data"].setdefault("source", None)
     return result | {"model": model, "training": result["training"] | {"settings": newer | settings}}
 
 
@@ -82,6 +83,11 @@ def in_percent(result: Result, metric: str) -> bool:
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def method_name(result: Result) -> str:
+    """Such as `MAML`, or `TIM on SimpleShot` where it was tested on another method's network."""
+    return " on ".join(filter(None, (result["method"], result["network_of"])))
 
 
 def task_name(result: Result) -> str:
@@ -110,7 +116,7 @@ def headline(result: Result) -> str:
             scores = f"{name} {shown(mean)} ± {shown(half, digits='.2g')}, {scores}"
     source = f" from {count} {'classes' if classifies else 'tasks'}" if (count := result["data"].get("classes")) else ""
     return (
-        f"{result['method']}, {task_name(result)}, {queries}"
+        f"{method_name(result)}, {task_name(result)}, {queries}"
         f"{'TRANSDUCTIVE' if result['transductive'] else 'inductive'}{adapting}, "
         f"weights of step {result['checkpoint']['step']}\n"
         f"{scores}\n95% intervals over {result['episodes']} {result['split']} episodes{source}"

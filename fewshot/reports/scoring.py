@@ -19,7 +19,7 @@ from fewshot.learners.base import MetaLearner
 from fewshot.recipes.building import assign, flatten
 from fewshot.reports.results import RESULT_FORMAT, STANDARD, Result, read_result, write_result
 from fewshot.runs import provenance
-from fewshot.runs.folder import MAY_CHANGE
+from fewshot.runs.folder import MAY_CHANGE, names_lists
 from fewshot.runs.protocol import Changes, Protocol, prepare
 from fewshot.runs.stored import StoredRun
 
@@ -67,6 +67,7 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
     return {
         "format": RESULT_FORMAT,
         "method": type(learner).__name__,
+        "network_of": run.lender,
         "split": split,
         **data.protocol(),
         "transductive": learner.transductive,
@@ -74,6 +75,7 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
         **learner.scores.summary(),
         "data": {
             "name": type(data).__name__,
+            "source": _source(protocol),
             "fingerprint": data.tasks(split).fingerprint,
             "eval_seed": data.eval_seed,
             "classes": classes and len(classes),
@@ -82,6 +84,12 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
         "versions": provenance.versions(),
         **_describe_run(run),
     }
+
+
+def _source(protocol: Protocol) -> str | None:
+    """The end of the path of a user's own data, which its class's name does not tell from any other."""
+    root = flatten(protocol.settings["data"]).get("root")
+    return "/".join(Path(root).absolute().parts[-2:]) if root and protocol.data.splitter else None
 
 
 def _describe_objective(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> Result:
@@ -110,7 +118,9 @@ def _describe_run(run: StoredRun) -> Result:
     record = last["fewshot"]
     facts = {key: record["run"][key] for key in ("finished", "fingerprint", "seconds", "hardware", "validations")}
     hidden = {*MAY_CHANGE, "seed_everything", "init_from"}
-    settings = {key: value for key, value in flatten(run.config).items() if key not in hidden and value is not None}
+    settings = {
+        key: x for key, x in flatten(run.config).items() if not (key in hidden or x is None or names_lists(key, x))
+    }
     training = {"settings": settings, "steps": last["global_step"], "plan": record["plan"]}
     return {
         "preset": run.config.get("preset"),

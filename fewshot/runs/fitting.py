@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning import Trainer, seed_everything
@@ -30,11 +30,18 @@ from fewshot.runs.signals import Interrupted
 from fewshot.runs.sizing import fill_sizes, sizes_that_fit
 from fewshot.runs.stage import settle_stage
 from fewshot.runs.starting import init_from
-from fewshot.training.checkpoints import Checkpoint, read_checkpoint
+from fewshot.training.checkpoints import Checkpoint, read_checkpoint, record_of
 from fewshot.training.leaks import Seen
 
 _SMALL_IMAGE = 256
 MakeTrainer = Callable[..., Trainer]
+
+
+class Stage(Protocol):
+    settings: Config
+
+    def finish(self) -> Path:
+        """Train whatever is left of it, and say where it is."""
 
 
 class Run:
@@ -44,9 +51,17 @@ class Run:
         settings: Every option's value. What depends on the data is settled in place.
         typed: The dotted names of the options that the user gave.
         say: Takes remarks for the user.
+        on_line: Those of `typed` that were on the command line, rather than in a file.
     """
 
-    def __init__(self, folder: RunFolder, settings: Config, typed: Collection[str], say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: Config,
+        typed: Collection[str],
+        say: Callable[[str], None],
+        on_line: Collection[str] = (),
+    ) -> None:
         self.folder, self.settings, self.typed, self.say = folder, settings, typed, say
         if not (settings.get("data") and settings.get("model")):
             raise InputError("Name a --preset, both a --model and a --data class, or the --run_dir of a run to resume.")
@@ -57,8 +72,10 @@ class Run:
         resuming = folder.last.exists() and folder.config_file.exists()
         check_trainer_options(settings["trainer"], True, folder.read_config()["trainer"] if resuming else {})
         self.data = self._build_data()
-        self._settle_stage(folder.read_config() if resuming else None)
+        remark = settle_stage(settings, self._chosen(), on_line, folder.read_config() if resuming else None)
         folder.check_same_run(settings)
+        if remark:
+            say(remark)
         self.stored = read_checkpoint(folder.last) if folder.last.exists() else None
         self.trainer: Trainer | None = None
 
@@ -79,14 +96,6 @@ class Run:
             data = build(self.settings["data"])
         fill_sizes(self.settings["model"], data.dimensions())
         return data
-
-    def _settle_stage(self, stored: Config | None) -> None:
-        """A run that has begun keeps the stage that it had, however it is extended."""
-        remark = settle_stage(self.settings, self.chosen())
-        if stored is not None and "pretrain_steps" not in self.typed:
-            self.settings["pretrain_steps"] = stored.get("pretrain_steps")
-        if remark and stored is None:
-            self.say(remark)
 
     def _check_image_size(self, data: EpisodicDataModule) -> None:
         """Decoding a folder into large images takes long, so a task that cannot fit is refused first."""
@@ -120,12 +129,12 @@ class Run:
             raise InputError(f"{self.folder.last} was not written by `fewshot fit`. Start from it with --init_from.")
         return RunRecord(**checkpoint["fewshot"]["run"])
 
-    def train(self, make_trainer: MakeTrainer, pretrain: Callable[["Run"], Path]) -> None:
+    def train(self, make_trainer: MakeTrainer, make_stage: Callable[["Run"], Stage]) -> None:
         """Train to the end, or raise `Interrupted`.
 
         Args:
             make_trainer: Takes callbacks, and options to override.
-            pretrain: Finishes this run's pre-training stage, and says where that is.
+            make_stage: Gives this run's pre-training stage, if it has one.
         """
         learner, record = self._learner()
         folder, first = self.folder, self.stored["global_step"] if self.stored else 0
@@ -135,9 +144,7 @@ class Run:
         trainer = self.trainer = make_trainer([keeper], **self._trainer_options(first))
         keeper.record.note_hardware(trainer)
         if self.settings["pretrain"] and not self.stored:
-            self._check_before_stage(trainer, learner, keeper.record)
-            init_from(learner, pretrain(self))
-            seed_everything(self.settings["seed_everything"], verbose=False)  # Whether or not the stage ran.
+            self._start_from(make_stage(self), trainer, learner, keeper.record)
         self._check(trainer, learner, keeper.record)
         with folder.locked() if trainer.is_global_zero else nullcontext():
             # Again, now that no other job can be writing.
@@ -188,12 +195,19 @@ class Run:
             "enable_checkpointing": True,
         }
 
-    def _check_before_stage(self, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
-        """What can be refused is, before the wait. A copy is checked, with stand-ins for the stage's statistics."""
-        trial = copy.deepcopy(learner)
-        for layer in stored_norms(trial.network).values():
-            layer.get_buffer("running_var").fill_(2)
+    def _start_from(self, stage: Stage, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
+        """What can be refused is, before the wait: a copy starts from the untrained stage, and is checked."""
+        trial, untrained = copy.deepcopy(learner), build(stage.settings["model"])
+        for layer in stored_norms(untrained.network).values():
+            layer.get_buffer("running_var").fill_(2)  # As if they had been estimated.
+        init_from(trial, {"state_dict": untrained.state_dict(), "fewshot": record_of(untrained), "global_step": 0})
         self._check(trainer, trial, record)
+        if trainer.is_global_zero:
+            with self.folder.locked():
+                self.folder.write_config(self.settings)  # So that --run_dir alone resumes the stage too.
+        if (matched := init_from(learner, stage.finish())).fresh:
+            self.say(str(matched))
+        seed_everything(self.settings["seed_everything"], verbose=False)  # Whether or not the stage ran.
 
     def _check(self, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
         data = self.data
@@ -205,13 +219,13 @@ class Run:
         data.setup("fit")
         prepare(learner, data, "fit")
         if not self.stored:
-            refuse_idle(learner, data, self.chosen())
+            refuse_idle(learner, data, self._chosen())
         if "val" in data.splits("fit"):
             learner.history.seen.refuse(data, "val")
             record.validated_on = Seen.of(data, "val").examples if data.splitter else []
         learner.check(data, "fit")
 
-    def chosen(self) -> list[str]:
+    def _chosen(self) -> list[str]:
         """The options that the user typed with another value than the preset's, or the default."""
         settings = self.settings
         network = settings["model"].get("init_args", {}).get("network") or {}

@@ -21,20 +21,16 @@ MAY_CHANGE = {
     *("model.tasks_per_chunk", "model.compile"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.max_time"),
-    "trainer.log_every_n_steps",
+    *("trainer.log_every_n_steps", "pretrain_options"),
 }
-_SETTINGS = {
-    "seed_everything",
-    "trainer",
-    "model",
-    "data",
-    "preset",
-    "checkpoint_seconds",
-    "init_from",
-    "pretrain",
-    "pretrain_steps",
-}
+_SETTINGS = {"seed_everything", "trainer", "model", "data", "preset", "checkpoint_seconds", "init_from"}
+_SETTINGS |= {"pretrain", "pretrain_steps", "pretrain_options"}
 _HEADER = b"# The settings of this run. `fewshot fit` writes this file.\n"
+
+
+def names_lists(option: str, value: Any) -> bool:
+    """Whether this is where a folder's lists of classes are. Like `data.root`, they are compared by what they give."""
+    return option == "data.classes" and isinstance(value, str)
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
@@ -107,6 +103,7 @@ class RunFolder:
             self._check_unused(saved)
             return
         changed = differences(self.read_config(), config)
+        changed = {key: pair for key, pair in changed.items() if not all(names_lists(key, x) for x in pair)}
         before, now = changed.get("trainer.max_steps", (0, 0))
         if now > before:
             del changed["trainer.max_steps"]

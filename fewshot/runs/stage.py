@@ -7,6 +7,7 @@ from math import ceil
 from pathlib import Path
 
 from datamodules import EpisodicDataModule, InputError
+from datamodules.errors import require_at_least
 from datamodules.storage.digests import digest_of
 from fewshot import presets
 from fewshot.recipes.building import assign, flatten
@@ -20,52 +21,66 @@ _HEAD = {"model.network.outputs", "model.network.head_std"}
 _EPISODES = {f"data.{name}" for name in constructor_parameters(EpisodicDataModule)} - {"data.seed", "data.num_workers"}
 
 
-def settle_stage(settings: Config, chosen: Collection[str]) -> str | None:
-    """Decide, in place, whether a new run has a stage and of how many steps. Returns what the user should know.
+def settle_stage(settings: Config, chosen: Collection[str], on_line: Collection[str], stored: Config | None) -> str:
+    """Decide, in place, whether a run has a stage, how long it is and what it takes. Returns what the user should know.
 
-    `chosen` has the options that the user has changed from the preset's.
+    Args:
+        settings: The run's.
+        chosen: The options that the user has changed from the preset's, in a file or on the command line.
+        on_line: All those on the command line, which outranks a file.
+        stored: The run's settings so far, if it has begun.
     """
-    name, steps = settings["pretrain"], settings["pretrain_steps"]
-    if name and settings["init_from"] and "pretrain" in chosen:
+    name, asked = settings["pretrain"], "pretrain" in {*chosen, *on_line}
+    if name and settings["init_from"] and "pretrain" in on_line:
         raise InputError("Give --init_from or --pretrain, and not both.")
-    own = [part for part in ("model.network", "data") if part in chosen and "pretrain" not in chosen]
+    own = [part for part in ("model.network", "data") if part in chosen and not (asked or settings["pretrain_steps"])]
     if not name or own or settings["init_from"]:
-        if "pretrain_steps" in chosen:
+        if "pretrain_steps" in on_line:
             raise InputError("--pretrain_steps would have no effect: this run has no --pretrain stage.")
-        settings["pretrain"] = None
-        if name and not settings["init_from"]:
-            return (
-                f"With another --{own[0]}, this run leaves out the preset's pre-training, and its schedule may be "
-                f"too short. `--pretrain {name}` keeps it."
-            )
-        return None
+        settings |= dict.fromkeys(("pretrain", "pretrain_steps", "pretrain_options"))
+        if not name or settings["init_from"] or stored:
+            return ""
+        return (
+            f"With another --{own[0]}, this run leaves out the preset's pre-training, and its schedule may be too "
+            f"short. `--pretrain {name}` keeps it."
+        )
     stage = flatten(presets.settings(name))
     if stage["data"] != settings["data"]["class_path"]:
-        raise InputError(
-            f"{name} trains on other data than this run. Fit it first, and start from it with --init_from."
-        )
-    if steps is not None:
-        if steps < 1:
-            raise InputError("--pretrain_steps must be at least 1. For no stage, give --pretrain null.")
-        return None
-    full, length = stage["trainer.max_steps"], settings["trainer"]["max_steps"]
-    usual = presets.settings(settings["preset"])["trainer"]["max_steps"] if settings["preset"] else length
-    settings["pretrain_steps"] = min(full, ceil(full * length / usual))
-    return f"Pre-training is shortened as this run is. `--pretrain_steps {full}` keeps it whole." * (length < usual)
+        raise InputError(f"{name} trains on other data than this run. Fit it first, and give it as --init_from.")
+    preset = flatten(presets.settings(settings["preset"])) if settings["preset"] in presets.names() else {}
+    changed = {*chosen, *(set(on_line) - preset.keys()), *(settings["pretrain_options"] or ())} & flatten(
+        settings
+    ).keys()
+    passed = {key for key in changed if key.startswith(("model.network", "data."))} - _EPISODES - _HEAD
+    settings["pretrain_options"] = sorted(passed)
+    return _settle_length(settings, stage["trainer.max_steps"], preset.get("trainer.max_steps"), stored)
 
 
-def stage_settings(settings: Config, chosen: Collection[str]) -> Config:
+def _settle_length(settings: Config, full: int, usual: int | None, stored: Config | None) -> str:
+    if (given := settings["pretrain_steps"]) is not None:
+        require_at_least(1, pretrain_steps=given)
+        return ""
+    share = min(1, settings["trainer"]["max_steps"] / usual) if usual else 1
+    # A trial may be extended with the stage that it had, but not until it would pass for the preset's own run.
+    steps = settings["pretrain_steps"] = (share < 1 and stored and stored.get("pretrain_steps")) or ceil(full * share)
+    return f"This run is short, so its pre-training has {steps:,} steps. `--pretrain_steps {full}` is all." * (
+        steps < full
+    )
+
+
+def stage_settings(settings: Config) -> Config:
     """The stage's preset, with what the user chose of the network and the data, on one process of the same kind."""
     stage, given = presets.settings(settings["pretrain"]), flatten(settings)
-    if "model.network" in chosen:
-        assign(stage, "model.network", {"class_path": given["model.network"]})
-    passed = {key for key in chosen if key.startswith(("model.network.", "data."))} - _EPISODES - _HEAD
-    for key in passed | {f"trainer.{name}" for name in _EXECUTION}:
-        assign(stage, key, given[key])
+    for key in [*settings["pretrain_options"], *(f"trainer.{name}" for name in _EXECUTION)]:
+        assign(stage, key, {"class_path": given[key]} if key == "model.network" else given[key])
     if settings["trainer"]["limit_val_batches"] == 0 or settings["pretrain_steps"] < stage["trainer"]["max_steps"]:
         stage["trainer"]["limit_val_batches"] = 0
     stage["trainer"]["max_steps"] = settings["pretrain_steps"]
-    return stage | {key: settings[key] for key in ("seed_everything", "checkpoint_seconds")}
+    return (
+        stage
+        | {key: settings[key] for key in ("seed_everything", "checkpoint_seconds")}
+        | {"preset": given["pretrain"]}
+    )
 
 
 def stage_folder(beside: Path, settings: Config, fingerprint: str) -> RunFolder:

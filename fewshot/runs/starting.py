@@ -50,7 +50,7 @@ def init_from(learner: MetaLearner, source: str | Path | Mapping[str, Any]) -> M
         source: A run folder, a checkpoint, a state dict, or a `.pt`, `.pth` or `.safetensors` file of one.
     """
     name, stored = (
-        ("the state dict", source) if isinstance(source, Mapping) else (source, _read(find_checkpoint(source)))
+        ("the starting weights", source) if isinstance(source, Mapping) else (source, _read(find_checkpoint(source)))
     )
     own, is_run = learner.network.state_dict(), "fewshot" in stored
     tensors = _tensors(stored["state_dict"] if is_run else stored)
@@ -140,7 +140,7 @@ def _require_same_architecture(checkpoint: Mapping[str, Any], learner: MetaLearn
     theirs, network = checkpoint["fewshot"]["model"]["init_args"].get("network") or {}, learner.network
     if theirs.get("class_path") == class_path(type(network)):
         for option in getattr(network, "defined_by", ()):
-            if (value := theirs["init_args"].get(option)) != vars(network)["init_args"][option]:
+            if (value := theirs["init_args"].get(option)) != vars(network)["init_args"].get(option):
                 raise InputError(
                     f"The network in {source} differs from this one: {option} is {value} there. "
                     "Set --model.network to match."

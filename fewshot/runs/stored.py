@@ -20,6 +20,8 @@ from fewshot.training.leaks import Seen
 
 # What belongs to the network, whichever method uses it.
 _WITH_THE_NETWORK = "network", "normalisation", "keep_statistics"
+# Nothing trains, so the number of training classes does not matter.
+_FOR_ANY_NETWORK = {"any_ways": True, "classes": 2}
 
 
 class StoredRun:
@@ -54,37 +56,45 @@ class StoredRun:
         self.lender: str | None = None
 
     def under(self, method: str | None) -> "StoredRun":
-        """The run as that class would see it. A relative of its own method takes over every option and weight.
+        """The run as that class would see it. A relative of its method takes every option and weight, if it can.
 
         Any other gets only the network, without a head of fixed size, and keeps its own defaults.
         """
         trained = self.settings["model"]
         old, new = (resolve(path or trained["class_path"], None) for path in (None, method))
-        if not (isinstance(old, type) and isinstance(new, type) and issubclass(new, MetaLearner)):
+        if new is old or not (isinstance(old, type) and isinstance(new, type) and issubclass(new, MetaLearner)):
             return self
+        shared = {k: copy.deepcopy(x) for k, x in trained["init_args"].items() if k in constructor_parameters(new)}
         if issubclass(new, old) or issubclass(old, new) or all(issubclass(c, InnerLoopLearner) for c in (old, new)):
-            return self
-        taken = constructor_parameters(new).keys() & trained["init_args"].keys() & set(_WITH_THE_NETWORK)
-        arguments = {name: copy.deepcopy(trained["init_args"][name]) for name in taken}
+            if not new.__module__.startswith("fewshot."):  # It may need options that only the command has.
+                return self
+            with suppress(InputError):
+                heir = self._lent(new, shared, self.checkpoint["state_dict"], self.checkpoint["fewshot"]["attributes"])
+                heir.learner(heir.settings["model"])
+                return heir
+        arguments = {name: value for name, value in shared.items() if name in _WITH_THE_NETWORK}
         weights = {name: x for name, x in self.checkpoint["state_dict"].items() if name.startswith("network.")}
         if (network := (arguments.get("network") or {}).get("init_args", {})).get("outputs"):
             network["outputs"] = None
             weights = {name: x for name, x in weights.items() if not name.startswith("network.head.")}
-        if issubclass(new, InnerLoopLearner):
-            arguments["any_ways"] = True
-        model = with_defaults({"class_path": class_path(new), "init_args": arguments})
-        lent = copy.copy(self)
-        lent.lender, lent.settings = old.__name__, self.settings | {"model": model}
-        record = self.checkpoint["fewshot"] | {"model": model, "attributes": {}, "plan": None}
+        arguments |= {name: value for name, value in _FOR_ANY_NETWORK.items() if name in constructor_parameters(new)}
+        return self._lent(new, arguments, weights, {})
+
+    def _lent(self, cls: type, arguments: Config, weights: Config, attributes: Config) -> "StoredRun":
+        model, lent = with_defaults({"class_path": class_path(cls), "init_args": arguments}), copy.copy(self)
+        lent.lender = self.settings["model"]["class_path"].rpartition(".")[2]
+        record = self.checkpoint["fewshot"] | {"model": model, "attributes": attributes, "plan": None}
+        lent.settings = self.settings | {"model": model}
         lent.checkpoint = self.checkpoint | {"state_dict": weights, "fewshot": record}
         return lent
 
     def learner(self, model: Recipe) -> Any:
         """The `MetaLearner` that `model` describes, with the run's weights."""
         learner = restore(self.checkpoint, model, None, strict=not self.lender)
-        stored, needed = self.checkpoint["state_dict"], learner.state_dict()
+        stored, own = self.checkpoint["state_dict"], learner.state_dict()
         # A single number, such as a scale, is of use at its first value.
-        for name in (name for name in needed.keys() ^ stored.keys() if name in stored or needed[name].ndim):
+        needed = {name for name, x in own.items() if x.ndim and name not in learner.for_training_only}
+        for name in sorted((needed - stored.keys()) | (stored.keys() - own.keys())):
             raise InputError(
                 f"{type(learner).__name__} cannot use a {self.lender} run's network as it is: only one of them has "
                 f"the weight {name}. Train it, with `fewshot fit --init_from {self.folder.path}`."

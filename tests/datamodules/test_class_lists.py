@@ -27,7 +27,11 @@ def folder(photos, tmp_path, form="lines.txt", **changes):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_listed_split(photos, tmp_path, form):
-    data = folder(photos, tmp_path, form)
+    (root := tmp_path / "images").mkdir()
+    for path in photos.iterdir():
+        (root / path.name).symlink_to(path)
+    (root / "empty and unlisted").mkdir()
+    data = folder(root, tmp_path, form)
     assert {split: list(data.tasks(split).classes) for split in SPLIT} == SPLIT
     assert len(data.tasks("train").items) == 7 * 8, "the other classes are not read"
 

@@ -53,6 +53,8 @@ def test_a_stage_is_fitted_once_shared_and_counted(cli, staged, capsys):
         ("--trainer.max_steps 1", 2),
         ("--trainer.max_steps 1 --pretrain_steps 3 --data.features 9 --model.network.hidden [7]", 3),
         ("--pretrain null", None),
+        ("--model.network tests.helpers.Narrow", None),
+        ("--model.network tests.helpers.Narrow --pretrain subspace-protonet", 8),
     ],
 )
 def test_a_stage_follows_the_runs_options(cli, staged, options, steps):
@@ -62,7 +64,30 @@ def test_a_stage_follows_the_runs_options(cli, staged, options, steps):
         assert_close(network("run"), network(stage))
 
 
-def test_a_faulty_run_is_refused_before_its_stage(cli, staged):
+def test_a_trial_does_not_grow_into_the_presets_run_but_its_settings_can_drop_the_stage(cli, staged):
+    for steps in (1, 2):
+        cli(f"fit --preset subspace-maml --run_dir run --trainer.max_steps {steps} {QUICK}")
+    with pytest.raises(InputError, match="pretrain_steps: 2 there, 8 here"):
+        cli(f"fit --preset subspace-maml --run_dir run {QUICK}")
+    for i, option in enumerate(("--pretrain null", "--init_from run")):
+        cli(f"fit --config run/config.yaml --run_dir other{i} {option}")
+        assert (stored(f"other{i}")["fewshot"]["pretraining"] or {}).get("method") != "ProtoNet"
+
+
+def test_a_stage_of_a_stage_gets_the_options_and_resumes_by_the_runs_folder(cli, staged, monkeypatch):
+    options = f"--pretrain subspace-anil --data.features 9 --data.noise 1.0 --model.any_ways true {QUICK}"
+    with monkeypatch.context() as patch:
+        patch.setattr("fewshot.runs.keeper.StopRequest.listen", lambda self, *_: self.received.add(15))
+        assert cli(f"fit --preset subspace-maml --run_dir run {options}") == 75
+    assert cli("fit --run_dir run") == 0
+    [first], [_] = Path().glob("subspace-protonet-*"), Path().glob("subspace-anil-*")
+    assert stored(first)["global_step"] == 8
+    assert_close(network("run"), network(first))
+
+
+def test_a_faulty_run_is_refused_before_its_stage(cli, staged, omniglot):
+    with pytest.raises(InputError, match="strided is True there"):
+        cli(f"fit --preset omniglot-boil --pretrain omniglot-joint --data.root {omniglot}")
     with pytest.raises(InputError, match="matches no weight"):
         cli("fit --preset subspace-maml --model.adapted [nothing]")
     assert not Path("runs").exists()
@@ -79,6 +104,11 @@ def test_another_head_gets_the_runs_features_and_its_own_defaults(cli, method):
     assert (result["method"], result["transductive"]) == ("TIM", True)
     changes = {"model": "fewshot.TIM", "data.test_episodes": 3, "data.ways": 7}
     assert fewshot.evaluate("run", changes)["per_episode"] == result["per_episode"]
+    for other in ("BaselinePlusPlus", "ProtoMAML", "ANIL", "FOMAML"):
+        result = fewshot.evaluate("run", {"model": f"fewshot.{other}", "data.test_episodes": 1})
+        assert result["network_of"].lower() == method
+        kept = (method, other) == ("maml", "FOMAML")
+        assert bool(result["model"]["init_args"]["network"]["init_args"]["outputs"]) == kept
     with pytest.raises(InputError, match=r"only one of them has the weight.*--init_from"):
         cli("test --run_dir run --model fewshot.FEAT")
 
@@ -96,9 +126,9 @@ def test_a_sweep_embeds_each_image_once_and_fills_the_table(cli, photos, monkeyp
     for _ in range(2):  # It knows its own outputs.
         cli("compare run --output table.md")
     header, _, inductive, proto, transductive, ptmap = Path("table.md").read_text().splitlines()
-    assert header == "| Method | ImageFolder 5-way 1-shot | ImageFolder 5-way 4-shot |"
+    assert header == f"| Method | {photos.name} 5-way 1-shot | {photos.name} 5-way 4-shot |"
     assert (inductive, transductive) == ("| *Inductive* |  |  |", "| *Transductive* |  |  |")
-    assert proto.startswith("| ProtoNet | **") and ptmap.startswith("| PTMAP | **")
+    assert proto.startswith("| ProtoNet | **") and ptmap.startswith("| PTMAP on ProtoNet | **")
     assert {path.name for path in Path().glob("table-shots.*")} == {"table-shots.png", "table-shots.pdf"}
 
 
@@ -142,6 +172,18 @@ def test_bold_marks_the_best_and_whatever_is_not_significantly_worse(cli, made_u
     }
     latex = Path("table.tex").read_text()
     assert r"\multicolumn{2}{c}{Subspace}" in latex and r"Ours \& co & \textbf{" in latex and r"\bottomrule" in latex
+
+
+def test_each_data_set_has_columns_of_its_own(cli, made_up):
+    def on(source, fingerprint, shots):
+        data = {"name": "ImageFolder", "source": source, "fingerprint": fingerprint, "eval_seed": 0}
+        return made_up(f"{fingerprint}{shots}.json", np.linspace(0.4, 0.6, 9), 1, data=data, shots=shots)
+
+    cli(f"compare {on('cub/images', 'a', 1)} {on('cifar/images', 'b', 1)} {on('copy/birds', 'a', 5)} --output t.md")
+    header = "| Method | cub/images 5-way 1-shot | cub/images 5-way 5-shot | cifar/images 5-way 1-shot |"
+    assert Path("t.md").read_text().splitlines()[0] == header
+    with pytest.raises(InputError, match="both are of cub/images"):
+        cli(f"compare a1.json {on('cub/images', 'c', 5)}")
 
 
 def test_twelve_long_names_neither_overlap_nor_leave_the_figure(made_up):
