@@ -29,6 +29,8 @@ class Row(NamedTuple):
     options: str = ""
     #: A smaller test, for a method that is slow to adapt.
     test_options: str = ""
+    #: Whether it is tested in the precision that it trained in, to save time, rather than in float32.
+    quick_test: bool = False
     #: The size in the name of a `paper/` preset, such as `5w1s`.
     paper: str | None = None
     #: One of `VARIANTS`, under which its 5-way tests are repeated.
@@ -65,6 +67,7 @@ class Row(NamedTuple):
         for ways, shots in self.tests:
             size = f"--data.ways {ways} " * bool(ways) + f"--data.shots {shots} {self.test_options}"
             name, options = self.file_name(ways, shots, seed), size + f" --model fewshot.{self.head}" * bool(self.head)
+            options += " --trainer.precision bf16-mixed" * (self.bfloat16 and self.quick_test)
             found[name] = options.split()
             if self.variant and ways == 5:
                 found[f"{self.variant}/{name}"] = [*options.split(), *VARIANTS[self.variant]]
@@ -90,8 +93,9 @@ ROWS = {
         *(Row("omniglot", method, _ANY_WAYS) for method in ("protonet", "matching", *_EMBEDDING)),
         *(Row("omniglot", method, bfloat16=False) for method in ("simpleshot", "ridge", "logistic", "incontext")),
         *(Row("omniglot", method, ((5, 1),), bfloat16=False, paper="5w1s") for method in ("maml", "reptile")),
-        *(Row("mini-imagenet", method, variant=HEAD_ONLY) for method in _STEPPING),
-        *(Row("mini-imagenet", method) for method in ("anil", "boil", "joint", "protonet", "matching", *_EMBEDDING)),
+        *(Row("mini-imagenet", method, variant=HEAD_ONLY, quick_test=True) for method in _STEPPING),
+        *(Row("mini-imagenet", method, quick_test=True) for method in ("anil", "boil", "joint")),
+        *(Row("mini-imagenet", method) for method in ("protonet", "matching", *_EMBEDDING)),
         Row("mini-imagenet", "simpleshot", variant=IMBALANCED),
         *(Row("mini-imagenet", method) for method in ("ridge", "logistic", "incontext")),
         *(Row("mini-imagenet", method, variant=IMBALANCED, head=head) for method, head in _HEADS.items()),
