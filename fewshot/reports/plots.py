@@ -74,7 +74,7 @@ def against_shots(cells: list[Cell]) -> Figure | None:
     swept = {key: curves for key, curves in panels.items() if len(_places(curves.values())) > 1}
     if not swept:
         return None
-    figure = _curves(swept, "shots")
+    figure = _curves(swept, "shots", cells)
     for axes, curves in zip(figure.axes, swept.values(), strict=True):
         axes.set_xscale("log")
         axes.set_xticks(shots := _places(curves.values()), map(str, shots))
@@ -90,15 +90,16 @@ def against_steps(cells: list[Cell]) -> Figure | None:
             curves = np.array([result["curve"][cell.entry.metric] for result in cell.results], dtype=float)
             points = list(map(Point, steps, cell.scale * curves.mean(0)))
             panels[", ".join(cell.column), _quantity(cell)][_name(cell)] = points
-    return _curves(panels, "adaptation step") if panels else None
+    return _curves(panels, "adaptation step", cells) if panels else None
 
 
 def _places(curves: Iterable[list[Point]]) -> list[float]:
     return sorted({point.x for points in curves for point in points})
 
 
-def _curves(panels: Mapping[tuple[str, str], Mapping[str, list[Point]]], x_name: str) -> Figure:
-    """`panels` is keyed by title and quantity. A name has one style in all of them."""
+def _curves(panels: Mapping[tuple[str, str], Mapping[str, list[Point]]], x_name: str, cells: list[Cell]) -> Figure:
+    """`panels` is keyed by title and quantity. A name has one style in all of them, and in every figure."""
+    everyone = list(dict.fromkeys(map(_name, cells)))
     names = list(dict.fromkeys(name for curves in panels.values() for name in curves))
     across, down = min(len(panels), _PANELS_ACROSS), -(-len(panels) // _PANELS_ACROSS)
     legend_height = 0.3 + sum(0.08 + 0.16 * (_wrapped(name).count("\n") + 1) for name in names)
@@ -107,9 +108,9 @@ def _curves(panels: Mapping[tuple[str, str], Mapping[str, list[Point]]], x_name:
     for place, ((title, quantity), curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(down, across, place)
         for name, points in curves.items():
-            i, (x, y, error) = names.index(name), np.array(sorted(points)).T
+            i, (x, y, error) = everyone.index(name), np.array(sorted(points)).T
             if error.any():  # A little apart, so that no interval hides another.
-                x = x * (1 + 0.012 * (i - len(names) / 2))
+                x = x * (1 + 0.012 * (i - len(everyone) / 2))
             colour, line = COLOURS[i % len(COLOURS)], _LINES[i // len(COLOURS) % len(_LINES)]
             [handles[name]] = axes.plot(x, y, line, marker=_MARKERS[i % len(_MARKERS)], markersize=4, color=colour)
             axes.vlines(x, y - error, y + error, colour, linewidth=1)
