@@ -25,7 +25,7 @@ from fewshot import configure_process
 from fewshot.networks.block import ConvBlock
 from fewshot.reports.tabulate import markdown
 
-PRESETS = [f"omniglot-{method}" for method in ("maml", "fomaml", "reptile", "lstm")]
+PRESETS = [f"omniglot-{method}" for method in ("maml", "fomaml", "reptile")]
 PEERS = {"MAML": "learn2learn", "FOMAML": "learn2learn", "Reptile": "plain loop", "ProtoNet": "EasyFSL"}
 WINDOW = 10
 

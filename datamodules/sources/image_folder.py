@@ -12,11 +12,11 @@ import numpy as np
 from datamodules.base import EpisodicDataModule
 from datamodules.errors import InputError
 from datamodules.sampling.augment import Augment
+from datamodules.sampling.class_lists import SPLIT_NAMES, listed_classes
 from datamodules.sampling.classes import ClassTasks, rows_by_class
 from datamodules.sampling.episode import SPLITS, Split
 from datamodules.sampling.splitting import Splitter
 from datamodules.storage.cache import CachedImages, cached_images
-from datamodules.storage.class_lists import SPLIT_NAMES, listed_classes
 from datamodules.storage.images import ImageFormat, class_folders, visible
 from datamodules.storage.items import Ids
 from datamodules.storage.names import folded

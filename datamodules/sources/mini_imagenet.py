@@ -4,6 +4,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from datamodules.base import Dimensions, EpisodicDataModule
 from datamodules.errors import InputError
 from datamodules.sampling.augment import Augment
@@ -50,8 +52,8 @@ class MiniImageNet(EpisodicDataModule):
         if not 16 <= crop_size <= layouts.FORMAT.size:
             raise InputError(f"crop_size must be from 16 to {layouts.FORMAT.size}, but is {crop_size}.")
         share = crop_size / layouts.FORMAT.size
-        least, most = self.crop_shares = crop_shares or (0.7 * share, share**0.5)
-        if not 0 < least <= most <= 1:
+        shares = self.crop_shares = crop_shares or (0.7 * share, share**0.5)
+        if np.shape(shares) != (2,) or not 0 < shares[0] <= shares[1] <= 1:
             raise InputError(f"crop_shares must be two rising numbers above 0 and up to 1, but is {crop_shares}.")
         self.root, self.augment, self.crop_size, self.download = root, augment, crop_size, download
 

@@ -249,8 +249,8 @@ def test_a_timm_backbone_serves_under_every_method(name, frozen):
     learner = METHODS[name](lambda outputs: fewshot.Pretrained("test_resnet", outputs, frozen, 16, pretrained=False))
     before = copy.deepcopy(learner.network.backbone.state_dict())
     fit = trainer(2, limit_val_batches=0)
-    if frozen and name in ("protonet", "matching", "maml-any", "reptile-any"):
-        with pytest.raises(fewshot.InputError, match="no weight to train"):
+    if frozen and name in ("protonet", "matching", "maml-any", "reptile-any", "protomaml", "boil"):
+        with pytest.raises(fewshot.InputError, match=r"no weight to (train|adapt)"):
             fit.fit(learner, Patterns())
         return
     fit.fit(learner, patterns_for(learner, tasks_per_step=1))

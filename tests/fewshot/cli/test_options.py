@@ -74,9 +74,10 @@ FAMILIES = {
     "sinusoid-incontext": "",
     "subspace-matching": "",
     "subspace-logistic": "",
-    "omniglot-anil": "--data.root {omniglot} --model.network.filters 4",
+    "omniglot-anil": "--data.root {omniglot} --model.network.filters 4 --pretrain null --model.any_ways false "
+    "--data.train_ways 5 --data.train_queries 1 --model.normalisation support",
     "mini-imagenet-protonet": "--data.root {mini} --data.train_ways 3 --data.train_shots 1 "
-    "--data.augment false --model.network.filters 2",
+    "--data.augment false --model.network.filters 2 --pretrain null --data.train_queries 1",
     "folder-simpleshot": "--data.root {photos} --data.size 32 --model.network.filters 4",
     "table-metasgd": "--data.root table.csv --data.task kind --data.target y",
 }

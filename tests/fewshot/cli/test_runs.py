@@ -205,7 +205,7 @@ def test_a_strangers_run_imports_nothing(run, cli, monkeypatch, planted):
         ("--preset sinusoid-ridge --model fewshot.ProtoNet", "only classifies"),
         ("--preset omniglot-maml --data.root {root} --data.ways 21", "21 classes, but the val split has 20"),
         ("--preset omniglot-maml --data.root {root} --data.shots 19", "has 20 examples"),
-        ("--preset omniglot-metasgd --data.root {root} --data.train_ways 6", "6 outputs"),
+        ("--preset omniglot-boil --data.root {root} --data.train_ways 6", "6 outputs"),
         ("--preset omniglot-maml --data.root {root} --data.train_queries 0", "train_queries"),
         ("--preset omniglot-maml --data.root nowhere", "is not a folder"),
         ("--preset omniglot-maml --data.root . --data.download false", "Put images_background.zip"),
@@ -237,13 +237,13 @@ def test_the_command_prints_bad_input_as_one_line():
 def test_a_backbone_starts_another_method_and_a_leaking_split_is_refused(cli, omniglot, photos):
     small = f"--data.root {omniglot} --model.network.filters 4 --trainer.max_steps 1 --trainer.limit_val_batches 0"
     cli(f"fit --preset omniglot-simpleshot --run_dir a {small}")
-    cli(f"fit --preset omniglot-metasgd --run_dir b {small} --model.network.strided false --model.lr 0 --init_from a")
+    cli(f"fit --preset omniglot-boil --run_dir b {small} --model.lr 0 --init_from a")
     first, second = (fewshot.load(name).network.blocks.state_dict() for name in "ab")
     torch.testing.assert_close(first, second)
     with pytest.raises(InputError, match="differs from this one"):
         cli(f"fit --preset omniglot-ridge --run_dir c {small} --model.network.filters 5 --init_from a")
     with pytest.raises(InputError, match="strided is False there"):
-        cli(f"fit --preset omniglot-metasgd --run_dir c {small} --init_from a")
+        cli(f"fit --preset omniglot-joint --run_dir c {small} --init_from a")
     with pytest.raises(InputError, match=r"trained on .*Angelic"):
         cli("test --run_dir a --data.split lake")
     with pytest.raises(InputError, match=r"5 outputs.*3-way"):
@@ -293,4 +293,4 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, t
     assert stored("run")["global_step"] == 1
     assert fewshot.load("run").transductive == ("transductive" in presets.about(name).split()[-1])
     # No check raises a false alarm. Only solvers and dropout cannot be batched.
-    assert not any(faults) or "logistic" in name or (name.startswith("paper/") and "matching" in name), faults
+    assert not any(faults) or "logistic" in name or "dropout" in str(model), faults

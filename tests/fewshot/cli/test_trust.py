@@ -63,7 +63,7 @@ def test_a_command_replaces_its_own_output_and_no_other_file(line, shop, cli):
         Path(f"notes{suffix}").write_text("mine")
         Path(f"link{suffix}").symlink_to(f"notes{suffix}")
         Path(f"folder{suffix}").mkdir()
-        taken = [path for path in Path().rglob(f"*{suffix}") if path.stem not in ("out", "compare")]
+        taken = [path for path in Path().rglob(f"*{suffix}") if not path.stem.startswith(("out", "compare"))]
         before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
         for path in (*taken, f"run/checkpoints/new{suffix}", f"sales.csv/new{suffix}"):
             with pytest.raises(InputError, match=r"Name another file|not a folder|must be a"):
@@ -225,7 +225,8 @@ def test_another_source_is_scored_on_all_its_classes_and_a_copy_of_the_own_on_it
         folder.rename(folder.with_name(folder.name.replace("class", "kind")))
     for image in Path("other").glob("*/*"):
         Image.open(image).rotate(180).save(image)
-    assert fewshot.evaluate("run", {"data.root": "moved"})["data"] == fewshot.evaluate("run")["data"]
+    moved, own = (fewshot.evaluate("run", changes)["data"] for changes in ({"data.root": "moved"}, None))
+    assert moved == own | {"source": moved["source"]}
     cli("test --run_dir run --data.root other --data.ways 20")
     assert "from 20 classes" in capsys.readouterr().out
     assert fewshot.evaluate("run", {"data.root": "other", "data.test_classes": 6})["data"]["classes"] == 6
