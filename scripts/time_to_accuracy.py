@@ -27,7 +27,7 @@ class Race(NamedTuple):
 
 
 RACES = {
-    "omniglot-maml": Race(0.95, "--data.tasks_per_step 1 --trainer.max_steps 80", "learn2learn", "learn2learn_example"),
+    "omniglot-maml": Race(0.95, "--data.tasks_per_step 1 --trainer.max_steps 95", "learn2learn", "learn2learn_example"),
     "mini-imagenet-maml": Race(
         0.45, "--pretrain_steps 1500 --trainer.max_steps 5", "learn2learn", "learn2learn_example"
     ),

@@ -4,6 +4,7 @@ import statistics
 import time
 import timeit
 from typing import Any
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -69,7 +70,9 @@ def heads(options: Any) -> Rows:
     fewshot.configure_process()
     data, rows = _Features(options.run_dir, options.root), []
     dataset = FeaturesDataset(data.labels.tolist(), data.features, list(map(str, np.unique(data.labels))))
-    sampler = TaskSampler(dataset, 5, 1, 15, EPISODES)
+    # It passes an argument that torch's sampler no longer takes.
+    with mock.patch.object(torch.utils.data.Sampler, "__init__", return_value=None):
+        sampler = TaskSampler(dataset, 5, 1, 15, EPISODES)
     loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler, collate_fn=sampler.episodic_collate_fn)
     pairs = {
         fewshot.BDCSPN: methods.BDCSPN(),
@@ -81,7 +84,7 @@ def heads(options: Any) -> Rows:
         trainer = lightning.Trainer(logger=False, enable_progress_bar=False, accelerator="cpu")
         learner = cls(torch.nn.Identity(), centre=False)
         works = lambda: trainer.test(learner, data, verbose=False), lambda: evaluate(peer, loader, "cpu", False)  # noqa: B023
-        ours, theirs = (min(timeit.repeat(work, timer=time.process_time, number=1, repeat=2)) for work in works)
+        ours, theirs = (timeit.timeit(work, timer=time.process_time, number=1) for work in works)
         rows.append(
             {
                 "head": cls.__name__,
