@@ -17,6 +17,8 @@ from datamodules.storage.items import ArrayItems
 
 Rows = list[dict[str, Any]]
 EPISODES = 1000
+# EasyFSL scores one episode at a time, so a part of them is timed, and scaled.
+_PEERS_SHARE = 20
 
 
 def varying(options: Any) -> Rows:
@@ -72,7 +74,7 @@ def heads(options: Any) -> Rows:
     dataset = FeaturesDataset(data.labels.tolist(), data.features, list(map(str, np.unique(data.labels))))
     # It passes an argument that torch's sampler no longer takes.
     with mock.patch.object(torch.utils.data.Sampler, "__init__", return_value=None):
-        sampler = TaskSampler(dataset, 5, 1, 15, EPISODES)
+        sampler = TaskSampler(dataset, 5, 1, 15, EPISODES // _PEERS_SHARE)
     loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler, collate_fn=sampler.episodic_collate_fn)
     pairs = {
         fewshot.BDCSPN: methods.BDCSPN(),
@@ -85,6 +87,7 @@ def heads(options: Any) -> Rows:
         learner = cls(torch.nn.Identity(), centre=False)
         works = lambda: trainer.test(learner, data, verbose=False), lambda: evaluate(peer, loader, "cpu", False)  # noqa: B023
         ours, theirs = (timeit.timeit(work, timer=time.process_time, number=1) for work in works)
+        theirs *= _PEERS_SHARE
         rows.append(
             {
                 "head": cls.__name__,
