@@ -16,5 +16,6 @@ from .sources.omniglot import Omniglot as Omniglot
 from .sources.sinusoid import Sinusoid as Sinusoid
 from .sources.subspace import Subspace as Subspace
 from .sources.table import Table as Table
+from .sources.text import Text as Text
 
 __all__: list[str]

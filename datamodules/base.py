@@ -156,8 +156,18 @@ class EpisodicDataModule(LightningDataModule, ABC):
         """How raw files become inputs, as primitives. Checkpoints keep it for `predict` and `export`."""
         return None
 
+    def stated_preprocessing(self) -> dict[str, Any]:
+        """The part of `preprocessing` that the settings give, with no file read."""
+        return {}
+
     def adopt(self, preprocessing: dict[str, Any] | None) -> None:
         """Prepare inputs as a trained learner expects, where this source leaves a choice."""
+
+    def forget(self, *cached: str) -> None:
+        """Have the splits loaded anew, and these cached properties with them."""
+        self._loaded.clear()
+        for name in cached:
+            vars(self).pop(name, None)
 
     def tasks(self, split: Split) -> Tasks:
         """The split's tasks, checked against the episode size."""

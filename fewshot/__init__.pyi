@@ -46,6 +46,7 @@ from .methods.transductive.bdcspn import BDCSPN as BDCSPN
 from .methods.transductive.laplacianshot import LaplacianShot as LaplacianShot
 from .methods.transductive.ptmap import PTMAP as PTMAP
 from .methods.transductive.tim import TIM as TIM
+from .networks.adapter import Adapter as Adapter
 from .networks.conv4 import Conv4 as Conv4
 from .networks.mlp import MLP as MLP
 from .networks.pretrained import Pretrained as Pretrained
@@ -56,6 +57,7 @@ from .reports.scoring import evaluate as evaluate
 from .runs.checkpoints import load as load
 from .runs.starting import init_from as init_from
 from .serving.adapted import leave_one_out as leave_one_out
+from .serving.classifier import Classifier as Classifier
 from .training.scores import Scores as Scores
 from .training.scores import interval as interval
 

@@ -1,3 +1,4 @@
+import copy
 import os
 import shlex
 from pathlib import Path
@@ -55,3 +56,28 @@ def cli(tmp_path, monkeypatch):
     """Runs a command line in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
     return lambda line: fewshot.cli.run(shlex.split(line))
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    """The folder of an untrained sentence-transformers model, whose words are `w0` to `w99`."""
+    import transformers
+
+    folder = tmp_path_factory.mktemp("bert")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(100))]
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def tiny_timm(monkeypatch):
+    """Every timm model is one small untrained ResNet."""
+    import timm
+
+    model = timm.create_model("test_resnet", num_classes=0).eval()
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: copy.deepcopy(model))
+    return model

@@ -8,10 +8,9 @@ from pathlib import Path, PurePosixPath
 
 from datamodules.errors import InputError
 from datamodules.sampling.episode import SPLITS, Split
-from datamodules.storage.images import visible
-from datamodules.storage.names import folded
+from datamodules.storage.image_files import visible
+from datamodules.storage.names import SPLIT_NAMES, folded
 
-SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _SUFFIXES = (".txt", ".csv", ".tsv", ".json")
 _HEADER = re.compile("(class|label|name|wnid|categor|folder)[a-z_ ]*")
 

@@ -1,8 +1,11 @@
 """Episodes from any labelled torch `Dataset`."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import takewhile
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -18,11 +21,14 @@ from datamodules.sampling.episode import Split
 from datamodules.sampling.nested import Nested
 from datamodules.sampling.randomness import global_seed
 from datamodules.sampling.splitting import Splitter
+from datamodules.storage.decoding import decode, deep_bands, picture_of
+from datamodules.storage.depth import Levels, eight_bit, shared_levels
 from datamodules.storage.digests import digest_of
-from datamodules.storage.images import ImageFormat, eight_bit, pixels_of
+from datamodules.storage.images import ImageFormat, pixels_of, stated_levels
 from datamodules.storage.items import Ids, Items
 
 _TARGET_KEYS = ("label", "labels", "target", "y")
+_LEVELS_FROM = 64
 
 
 def label_name(label: Any) -> str:
@@ -43,6 +49,7 @@ class DatasetItems(Items):
     inputs: Sequence[str] | None = None
     target: str | None = None
     with_targets: bool = False
+    levels: Levels | None = None
 
     random = True
 
@@ -73,10 +80,30 @@ class DatasetItems(Items):
         if isinstance(x, tuple | list) and any(isinstance(part, Tensor | np.ndarray | Image.Image) for part in x):
             return tuple(map(self._input, x))
         if isinstance(x, Image.Image):
-            x = eight_bit(x)
+            x = eight_bit(picture_of(x), self.levels)
             x = self.format.convert(x) if self.format else pixels_of(x.convert("L" if x.mode in ("1", "L") else "RGB"))
         x = torch.as_tensor(x)
         return x / 255 if x.dtype == torch.uint8 else x.float() if x.is_floating_point() else x
+
+
+def with_depth(items: DatasetItems) -> DatasetItems:
+    """The same items, with those of over 8 bits on one scale, which a sample of them shows."""
+    dataset = items.dataset
+    rows = np.unique(np.linspace(0, len(dataset) - 1, _LEVELS_FROM, dtype=int)).tolist() if len(dataset) else []
+    if hasattr(dataset, "samples") and getattr(getattr(dataset, "loader", 0), "__name__", "") == "default_loader":
+        # torchvision's loader would clip them to white.
+        if not (levels := shared_levels(deep_bands(Path(dataset.samples[row][0])) for row in rows)):
+            return items
+        dataset = copy.copy(dataset)
+        dataset.loader = partial(_load, levels=items.levels or levels)
+        return replace(items, dataset=dataset)
+    with global_seed(0):
+        images = takewhile(lambda x: isinstance(x, Image.Image), (items.pair(row)[0] for row in rows))
+        return replace(items, levels=items.levels or shared_levels(map(picture_of, images)))
+
+
+def _load(path: str, levels: Levels) -> Image.Image:
+    return eight_bit(decode(Path(path)), levels).convert("RGB")
 
 
 def _target(y: Any) -> Tensor:
@@ -104,6 +131,7 @@ class FromDataset(EpisodicDataModule):
         inputs: Where items are dicts, the keys of the inputs. By default, all but the target and texts.
         target: Where items are dicts, the key of the label. By default `label`, `labels`, `target` or `y`.
         size: Squash PIL images to RGB squares of this side.
+        levels: The values of black and white in PIL images of over 8 bits. By default, 64 images show them.
         split_seed: Fixes which classes are held out.
         val_classes: How many classes validate. By default a fifth, and at least five where possible.
         test_classes: How many classes test, with the same default.
@@ -120,6 +148,7 @@ class FromDataset(EpisodicDataModule):
         inputs: Sequence[str] | None = None,
         target: str | None = None,
         size: int | None = None,
+        levels: list[float] | None = None,
         split_seed: int = 0,
         val_classes: int | None = None,
         test_classes: int | None = None,
@@ -131,7 +160,9 @@ class FromDataset(EpisodicDataModule):
             raise InputError(f"{objective} tasks have no `ways`, and need `labels`: the task of each item.")
         super().__init__(**kwargs)
         self.objective, self.labels = objective, labels
-        self.items = DatasetItems(dataset, ImageFormat(size) if size else None, inputs, target, grouped)
+        self.items = DatasetItems(
+            dataset, ImageFormat(size) if size else None, inputs, target, grouped, stated_levels(levels)
+        )
         self.splitter = Splitter(split_seed, val_classes, test_classes)
 
     @cached_property
@@ -144,7 +175,7 @@ class FromDataset(EpisodicDataModule):
                 labels = [self.items.pair(i)[1] for i in range(len(dataset))]
         if len(labels) != len(dataset):
             raise InputError(f"There are {len(labels)} labels for {len(dataset)} items. Pass `labels`.")
-        return dataset_tasks(self.items, labels)
+        return dataset_tasks(with_depth(self.items), labels)
 
     def load(self, split: Split) -> ClassTasks:
         classes = self._all.classes

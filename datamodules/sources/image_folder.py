@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -12,16 +13,19 @@ import numpy as np
 from datamodules.base import EpisodicDataModule
 from datamodules.errors import InputError
 from datamodules.sampling.augment import Augment
-from datamodules.sampling.class_lists import SPLIT_NAMES, listed_classes
+from datamodules.sampling.class_lists import listed_classes
 from datamodules.sampling.classes import ClassTasks, rows_by_class
 from datamodules.sampling.episode import SPLITS, Split
 from datamodules.sampling.splitting import Splitter
-from datamodules.storage.cache import CachedImages, cached_images
-from datamodules.storage.images import ImageFormat, class_folders, visible
+from datamodules.storage.cache import CachedImages, cached_images, remembered
+from datamodules.storage.copies import distinct
+from datamodules.storage.decoding import deep_bands
+from datamodules.storage.depth import shared_levels
+from datamodules.storage.digests import digest_of
+from datamodules.storage.image_files import class_folders, count_skipped, pages_of, visible
+from datamodules.storage.images import ImageFormat, stated_levels
 from datamodules.storage.items import Ids
-from datamodules.storage.names import folded
-
-_DUPLICATES_LISTED = 10
+from datamodules.storage.names import SPLIT_NAMES, folded
 
 
 class ImageFolder(EpisodicDataModule):
@@ -35,6 +39,7 @@ class ImageFolder(EpisodicDataModule):
             EasyFSL's JSON. Classes that they leave out are not read.
         size: The side that images are squashed to.
         channels: 3 for colour, 1 for grey.
+        levels: The values of black and white in images of over 8 bits. By default, the training images show them.
         augment: Crop, flip and colour-jitter training images.
         split_seed: Fixes which classes are held out.
         val_classes: How many classes validate. By default a fifth, and at least five where possible.
@@ -51,6 +56,7 @@ class ImageFolder(EpisodicDataModule):
         classes: str | Path | None = None,
         size: int = 84,
         channels: int = 3,
+        levels: list[float] | None = None,
         augment: bool = False,
         split_seed: int = 0,
         val_classes: int | None = None,
@@ -61,7 +67,8 @@ class ImageFolder(EpisodicDataModule):
         super().__init__(queries=queries, **kwargs)
         if root is None:
             raise InputError("Set --data.root to a folder that holds a subfolder of images for each class.")
-        self.root, self.format, self.augment = Path(root).expanduser(), ImageFormat(size, channels), augment
+        self.root, self.augment = Path(root).expanduser(), augment
+        self.stated = ImageFormat(size, channels, levels=stated_levels(levels))
         self.splitter = Splitter(split_seed, val_classes, test_classes)
         self.lists = None if classes is None else Path(classes).expanduser()
 
@@ -73,9 +80,26 @@ class ImageFolder(EpisodicDataModule):
     def preprocessing(self) -> dict[str, Any]:
         return self.format.record()
 
+    def stated_preprocessing(self) -> dict[str, Any]:
+        record = self.stated.record()
+        return {key: record[key] for key in ("kind", "size", "channels", "levels") if record[key]}
+
     def adopt(self, preprocessing: dict[str, Any] | None) -> None:
         if preprocessing and preprocessing["kind"] == "image":
-            self.format = ImageFormat.from_record(preprocessing)
+            trained = ImageFormat.from_record(preprocessing)
+            if vars(self).get("format") != trained:
+                self.forget("_images")
+            self.format = self.stated = trained
+
+    @cached_property
+    def format(self) -> ImageFormat:
+        if self.stated.levels:
+            return self.stated
+        classes = self._classes.get(None) or self._classes["train"]
+        files = [path for name in self._names("train") for path in classes[name]]
+        deep = (deep_bands(page) for file in files for page in pages_of(file))
+        levels = remembered("levels", self.root, files, lambda: shared_levels(deep))
+        return replace(self.stated, levels=stated_levels(levels))
 
     def load(self, split: Split) -> ClassTasks:
         images, rows = self._images
@@ -96,17 +120,25 @@ class ImageFolder(EpisodicDataModule):
     @cached_property
     def _classes(self) -> dict[Split | None, dict[str, list[Path]]]:
         """The files of each class, by split, or under `None` where nothing gives one."""
+        classes = self._find_classes(skipped := list[Path]())
+        if skipped:
+            warnings.warn(count_skipped(skipped), stacklevel=1)
+        return classes
+
+    def _find_classes(self, skipped: list[Path]) -> dict[Split | None, dict[str, list[Path]]]:
         if self.lists:
             if self._split_folders:
                 raise InputError(f"{self.root} has split folders of its own. Leave --data.classes unset.")
             lists = listed_classes(self.lists, [path.name for path in visible(self.root, "*/")])
-            files = class_folders(self.root, {name for names in lists.values() for name in names})
+            files = class_folders(self.root, {name for names in lists.values() for name in names}, skipped)
             return {split: {name: files[name] for name in names} for split, names in lists.items()}
         if not (folders := self._split_folders):
-            return {None: class_folders(self.root)}
+            return {None: class_folders(self.root, skipped=skipped)}
         for missing in sorted(set(SPLITS) - folders.keys()):
             raise InputError(f"{self.root} has split folders, but no {missing}/. Give it classes of its own.")
-        classes: dict[Split | None, dict[str, list[Path]]] = {split: class_folders(folders[split]) for split in SPLITS}
+        classes: dict[Split | None, dict[str, list[Path]]] = {
+            split: class_folders(folders[split], skipped=skipped) for split in SPLITS
+        }
         for a, b in combinations(SPLITS, 2):
             if shared := set(map(folded, classes[a])) & set(map(folded, classes[b])):
                 raise InputError(
@@ -120,26 +152,13 @@ class ImageFolder(EpisodicDataModule):
     def _images(self) -> tuple[CachedImages, dict[str, Ids]]:
         """All splits are decoded together, because a duplicate can only be seen across them."""
         named = sorted((name, path) for part in self._classes.values() for name in part for path in part[name])
-        labels, paths = [name for name, _ in named], [path for _, path in named]
-        cache_name = f"folder-{self.format.size}x{self.format.channels}{'-inverted' * self.format.invert}"
-        images = cached_images(cache_name, self.root, paths, lambda: (labels, map(self.format.read, paths)))
-        keep = _distinct(images, paths)
+        format, files = self.format, [path for _, path in named]
+        pages = [(name, page) for name, path in named for page in ([path] if format.plain else pages_of(path))]
+        labels, paths = [name for name, _ in pages], [path for _, path in pages]
+
+        name = f"folder-{format.size}x{format.channels}-{digest_of(repr(format).encode())[:6]}"
+        images = cached_images(name, self.root, files, lambda: (labels, map(format.read, paths)))
+        # Decoded pixels are compared, so a copy saved in another format is found too.
+        kept = distinct((hashlib.sha1(pixels).digest() for pixels in images.items.rows.numpy()), labels, paths)
+        keep = np.isin(np.arange(len(paths)), kept)
         return images, {name: rows[keep[rows]] for name, rows in rows_by_class(labels).items()}
-
-
-def _distinct(images: CachedImages, paths: list[Path]) -> np.ndarray:
-    """Which rows to keep. Decoded pixels are compared, so a copy saved in another format is found too."""
-    copies: dict[bytes, list[int]] = {}
-    for row, pixels in enumerate(images.items.rows.numpy()):
-        copies.setdefault(hashlib.sha1(pixels).digest(), []).append(row)
-    keep, notes = np.zeros(len(paths), dtype=bool), []
-    for rows in copies.values():
-        one_class = len({images.labels[row] for row in rows}) == 1
-        keep[rows[0]] = one_class
-        if len(rows) > 1:
-            listed = " = ".join(str(paths[row]) for row in rows[:3])
-            notes.append((one_class, f"\n  {listed} ({'counted once' if one_class else 'left out'})"))
-    if notes:
-        shown = "".join(note for _, note in sorted(notes)[:_DUPLICATES_LISTED])
-        warnings.warn(f"Found {len(notes)} set(s) of identical (duplicate) images:{shown}", stacklevel=2)
-    return keep

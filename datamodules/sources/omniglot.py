@@ -18,7 +18,8 @@ from datamodules.sampling.classes import ClassTasks, rows_by_class
 from datamodules.sampling.episode import Split
 from datamodules.storage.cache import Decoded, Pixels, cached_images
 from datamodules.storage.download import data_folder, fetch
-from datamodules.storage.images import ImageFormat, visible
+from datamodules.storage.image_files import visible
+from datamodules.storage.images import ImageFormat
 
 URL = "https://github.com/brendenlake/omniglot/raw/master/python"
 MD5 = {

@@ -27,7 +27,7 @@ Pixels = NDArray[np.uint8]
 Decoded = tuple[Sequence[str], Iterable[Pixels]]
 
 # Raise this whenever decoding changes, so that old caches are rebuilt.
-_VERSION = 2
+_VERSION = 3
 _DAMAGED = OSError, ValueError, KeyError, TypeError
 
 
@@ -39,9 +39,8 @@ class CachedImages(NamedTuple):
 
 def cached_images(name: str, root: Path, sources: Sequence[Path], decode: Callable[[], Decoded]) -> CachedImages:
     """The images that `decode` gives, which is called only if a file among `sources` has changed."""
-    folder = cache_folder() / f"{name}-{digest_of(os.fsencode(root.resolve()))}"
-    stamps = [(os.path.relpath(path, root), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources]
-    stem = folder / digest_of(ascii((_VERSION, stamps)).encode())
+    stem = _stem(name, root, sources)
+    folder = stem.parent
     # A whole cache needs no lock, so it may be read-only. One that is absent or damaged is built anew.
     with suppress(*_DAMAGED):
         return _open(stem)
@@ -58,8 +57,25 @@ def cached_images(name: str, root: Path, sources: Sequence[Path], decode: Callab
             return _open(stem)
     except OSError as error:
         raise InputError(
-            f"Cannot build the image cache in {folder}: {error}. Set FEWSHOT_CACHE to a folder with room."
+            f"Cannot build the cache in {folder}: {error}. Set FEWSHOT_CACHE to a folder with room."
         ) from error
+
+
+def remembered(name: str, root: Path, sources: Sequence[Path], measure: Callable[[], Any]) -> Any:
+    """Likewise for something small, as JSON. Where it cannot be kept, it is measured each time."""
+    file = _stem(name, root, sources).with_suffix(".json")
+    with suppress(*_DAMAGED):
+        return json.loads(file.read_bytes())
+    text = json.dumps(measure())
+    with suppress(OSError), atomic_write(file) as stream:
+        stream.write(text.encode())
+    return json.loads(text)
+
+
+def _stem(name: str, root: Path, sources: Sequence[Path]) -> Path:
+    stamps = [(os.path.relpath(path, root), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources]
+    folder = cache_folder() / f"{name}-{digest_of(os.fsencode(root.resolve()))}"
+    return folder / digest_of(ascii((_VERSION, stamps)).encode())
 
 
 def _open(stem: Path) -> CachedImages:

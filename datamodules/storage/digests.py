@@ -3,5 +3,5 @@
 import hashlib
 
 
-def digest_of(*parts: bytes) -> str:
+def digest_of(*parts: bytes | memoryview) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]

@@ -14,7 +14,8 @@ import numpy as np
 
 from datamodules.errors import InputError
 from datamodules.storage.cache import Decoded
-from datamodules.storage.images import ImageFormat, visible
+from datamodules.storage.image_files import visible
+from datamodules.storage.images import ImageFormat
 from datamodules.storage.pickles import load_arrays
 
 FORMAT = ImageFormat(size=84)

@@ -5,6 +5,12 @@ from collections.abc import Callable, Iterable
 
 from datamodules.errors import InputError
 
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
 
 def composed(name: str) -> str:
     """A name with its accents in Unicode's composed form."""

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch.backends import cudnn
 
+from datamodules.errors import InputError
+
 
 @contextmanager
 def exact_kernels(device: torch.device) -> Iterator[None]:
@@ -25,3 +27,10 @@ def exact_kernels(device: torch.device) -> Iterator[None]:
         yield
     finally:
         cudnn.allow_tf32, cudnn.deterministic = before
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device {name}: {str(error).splitlines()[0]}") from error

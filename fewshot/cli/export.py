@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from fewshot.cli.support import choose_learner, inputs_of, read_support, report_unreadable, support_parser
+from datamodules import InputError
+from fewshot.cli.support import Support, support_parser
 from fewshot.runs.outputs import claim
-from fewshot.serving.export import METADATA_KEY, check_exportable, export
+from fewshot.serving.export import METADATA_KEY, check_exportable, export, refuse_transduction
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -14,11 +16,20 @@ def main(command: str, arguments: Sequence[str]) -> int:
     parser.add_argument("--output", type=Path, required=True, help="The .pt2 or .onnx file to write.")
     options = parser.parse_args(arguments)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    learner = choose_learner(options).float()
-    check_exportable(learner, options.output)
-    claim(options.output, METADATA_KEY.encode(), inputs_of(options))
-    task = read_support(learner, options)
-    assert learner.preprocessing is not None
-    export(task.adapted, task.example, task.classes, learner.preprocessing, options.output)
+    check_exportable(options.output)
+    support = Support(options)
+    claim(options.output, METADATA_KEY.encode(), support.inputs)
+    if support.regresses:
+        refuse_transduction(adapted := support.regression().adapted())
+        export(lambda x: adapted(x.to(*adapted.learner.placement)), [], support.trained, options.output)
+    else:
+        classifier = support.classifier()
+        encoder: Any = classifier.fitted_.encoder
+        refuse_transduction(head := classifier.fitted_.head)
+        if encoder.kind == "text" or not (encoder.kind == "image" or hasattr(encoder, "learner")):
+            raise InputError("Only a predictor of images, or of a run's table, can be exported. Use `predict --save`.")
+        reader = getattr(encoder, "reader", encoder)
+        preprocessing = reader.format.record() if encoder.kind == "image" else encoder.preprocessing
+        export(lambda x: head(encoder.of_tensor(x)), classifier.classes_.tolist(), preprocessing, options.output)
     print(f"Wrote {options.output}")
-    return report_unreadable(task.unreadable)
+    return support.finish()

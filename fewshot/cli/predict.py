@@ -1,45 +1,98 @@
-"""Label images, or a table's rows, from a few examples of each class."""
+"""Label images, texts or a table's rows from a few examples of each class, or predict a table's target."""
 
 import warnings
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-
 from datamodules import InputError
-from fewshot.cli.support import choose_learner, inputs_of, read_support, report_unreadable, support_parser
+from datamodules.storage.image_files import file_and_page
+from fewshot.cli.support import Support, refuse_given, support_parser
 from fewshot.reports.tabulate import write_csv
 from fewshot.runs.outputs import claim
-from fewshot.serving.images import ImageTask
+from fewshot.serving import fitted, report
+from fewshot.serving.labelling import Labelled, label_all
+
+_SIGNATURE = rb"\A((path|row),label,confidence(,familiarity.*)?|row,prediction(,lower,upper.*)?)\r?\n"
+_COVERAGE = 0.9
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
     parser = support_parser(command, __doc__)
-    parser.add_argument("--query", type=Path, required=True, help="An image, a folder tree, or a table.")
-    parser.add_argument("--output", type=Path, required=True, help="The CSV file to write.")
-    parser.add_argument("--device", default="cpu", help="Where to compute, such as cuda (default: cpu).")
-    options = parser.parse_args(arguments)
-    if not options.query.exists():
-        raise InputError(f"--query {options.query} does not exist.")
-    if options.output.suffix.lower() != ".csv" or options.output.is_dir():
-        raise InputError(f"--output must be a .csv file, but is {options.output}.")
-    claim(options.output, rb"\A((path|row),label,confidence|row,prediction)\r?\n", [options.query, *inputs_of(options)])
-    try:
-        device = torch.empty(0, device=options.device).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"Cannot use --device {options.device}: {str(error).splitlines()[0]}") from error
-
-    learner = choose_learner(options).to(device)
-    task = read_support(learner, options)
-    if learner.transductive or (task.classes and task.adapted.transductive):
-        warnings.warn("This learner is transductive: each label depends on the other queries.", stacklevel=1)
-    if task.classes:
-        header = ["path" if isinstance(task, ImageTask) else "row", "label", "confidence"]
-        right, held_out = task.adapted.leave_one_out()
-        if held_out:
-            print(f"Leave-one-out accuracy on the support set: {right / held_out:.1%} ({right} of {held_out})")
+    add = parser.add_argument
+    add("--query", type=Path, help="An image, a folder tree, or a table.")
+    add("--output", type=Path, help="The CSV file to write.")
+    add("--id", metavar="COLUMN", help="A column of the query table to copy into the output.")
+    add("--reject", type=float, metavar="SHARE", help="Leave strangers unlabelled, and about this share of members.")
+    add("--top", type=int, metavar="N", help="List the N most probable classes.")
+    add("--coverage", type=float, metavar="SHARE", help=f"Of a regression's intervals (default: {_COVERAGE}).")
+    add("--report", type=Path, metavar="DIR", help="Write DIR/index.html, on how far the labels can be trusted.")
+    add("--save", type=Path, metavar="FILE", help="Keep the fitted classifier, for --classifier.")
+    add("--device", default="cpu", help="Where to compute, such as cuda (default: cpu).")
+    add("--bfloat16", action="store_true", help="Run the backbone in bfloat16, which some processors do faster.")
+    support = Support(options := parser.parse_args(arguments))
+    _check(options, support)
+    if support.regresses:
+        rows = support.regression().predict(options.query, options.coverage or _COVERAGE)
+        _write(options, ["row", "prediction", "lower", "upper"], rows)
     else:
-        header = ["row", "prediction"]
-    rows = write_csv(options.output, header, task.label(options.query))
-    print(f"Wrote {rows:,} prediction(s) to {options.output}")
-    return report_unreadable(task.unreadable)
+        refuse_given(options, ("coverage",), "it is for regression")
+        _classify(options, support)
+    return support.finish()
+
+
+def _check(options: Namespace, support: Support) -> None:
+    if bool(options.query) != bool(options.output) or not (options.query or options.save or options.report):
+        raise InputError("Name both a --query and an --output. To fit without labelling, give --save or --report.")
+    if not options.query:
+        refuse_given(options, ("top",), "there is no --query")
+    elif not file_and_page(options.query)[0].exists():
+        raise InputError(f"--query {options.query} does not exist.")
+    elif options.output.suffix.lower() != ".csv" or options.output.is_dir():
+        raise InputError(f"--output must be a .csv file, but is {options.output}.")
+    if options.top is not None and options.top < 1:
+        raise InputError(f"--top must be at least 1, but is {options.top}.")
+    if options.coverage is not None and not 0 < options.coverage < 1:
+        raise InputError(f"--coverage is a share between 0 and 1, such as 0.9, but is {options.coverage}.")
+    page = options.report and options.report / report.PAGE
+    outputs = [(options.output, _SIGNATURE), (options.save, fitted.SIGNATURE.encode()), (page, report.SIGNATURE)]
+    outputs = [(path, signature) for path, signature in outputs if path]
+    if len({path.resolve() for path, _ in outputs}) < len(outputs):
+        raise InputError("--output, --save and --report must name different files.")
+    for path, signature in outputs:
+        claim(path, signature, support.inputs)
+
+
+def _classify(options: Namespace, support: Support) -> None:
+    classifier = support.classifier()
+    quality = report.Report(classifier)
+    if classifier.fitted_.head.transductive:
+        warnings.warn("This learner is transductive: each label depends on the other queries.", stacklevel=1)
+    for line in filter(None, (classifier.fitted_.verdict, quality.held_out_line())):
+        print(line)
+    if options.save:
+        classifier.save(options.save)
+        print(f"Saved the classifier to {options.save}")
+    if options.query:
+        top = min(options.top or 1, len(classifier.classes_))
+        entries, count = support.files.queries(options.query, list(map(str, classifier.classes_)))
+        answers = label_all(classifier, entries, count, top, lambda *fault: support.skip(options.query, *fault))
+        header = ["path" if support.files.layout.kind == "image" else "row", "label", "confidence", "familiarity"]
+        header += [f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "confidence")]
+        _write(options, header, (_row(quality.add(answer), top, options.id) for answer in answers))
+        for line in quality.query_lines():
+            print(line)
+    if options.report:
+        print(f"Wrote {quality.write(options.report)}")
+
+
+def _row(answer: Labelled, top: int, id: str | None) -> tuple[object, ...]:
+    (_, confidence), *others = answer.ranked[:top]
+    runners_up = (cell for pair in others for cell in pair)
+    return answer.entry.key, answer.label, confidence, answer.familiarity, *runners_up, *[answer.entry.id] * bool(id)
+
+
+def _write(options: Namespace, header: list[str], rows: Iterator[tuple[object, ...]]) -> None:
+    if options.id:
+        header.append(f"query_{options.id}" if options.id in header else options.id)
+    print(f"Wrote {write_csv(options.output, header, rows):,} prediction(s) to {options.output}")

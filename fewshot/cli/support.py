@@ -3,74 +3,145 @@
 import sys
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from datamodules import InputError
-from datamodules.sources.table import TableFormat
-from datamodules.storage.images import ImageFormat, class_folders
+from datamodules.storage.image_files import count_skipped
+from fewshot.adaptation.precision import usable_device
 from fewshot.cli.arguments import TRUST_HELP, Parser
-from fewshot.learners.base import MetaLearner
-from fewshot.networks.pretrained import DEFAULT_BACKBONE
-from fewshot.recipes.building import flatten
-from fewshot.runs.checkpoints import load
-from fewshot.runs.folder import RunFolder
-from fewshot.runs.options import refuse
-from fewshot.serving.adapted import untrained_learner
-from fewshot.serving.images import ImageTask
+from fewshot.serving.classifier import Classifier
+from fewshot.serving.files import Entry, Files, Layout, is_table
 
 if TYPE_CHECKING:
-    from fewshot.serving.tables import TableTask
+    from fewshot.serving.regression import TableRegression
 
 SOME_UNREADABLE = 1
+_READING = ("encoding", "decimal", "day_first", "sheet")
+_FITTING = ("support", "run_dir", "backbone", "tune", "size", "squash")
 
 
 def support_parser(command: str, description: str | None) -> Parser:
     parser = Parser(command, description)
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--run_dir", help="A trained run. Without one, a pretrained backbone is used.")
-    source.add_argument("--backbone", default=DEFAULT_BACKBONE, help="A timm model (default: %(default)s).")
-    parser.add_argument("--support", type=Path, required=True, help="A folder of class folders, or a table.")
-    parser.add_argument("--trust", action="append", default=[], metavar="MODULE", help=TRUST_HELP)
-    parser.add_argument("--encoding", default="utf-8-sig", help="The text encoding of CSV tables.")
-    parser.add_argument("--decimal", choices=[".", ","], help="The tables' decimal mark, if in doubt.")
+    add = parser.add_argument
+    add("--support", type=Path, help="A folder of class folders, or a table of paths, texts or features with labels.")
+    add("--classifier", type=Path, help="A file that `predict --save` wrote, in place of --support.")
+    add("--run_dir", help="A trained run. Without one, a pretrained backbone is used.")
+    add("--backbone", help="A timm or sentence-transformers model (default: DINOv2 small, or MiniLM).")
+    add("--tune", action="store_true", help="Fine-tune the backbone, if held-out examples show that it helps.")
+    add("--size", type=int, help="The side of an image (default: the backbone's own, and 224 for DINOv2 small).")
+    add("--squash", action="store_true", help="Keep the whole of each image, where the backbone would crop it.")
+    add("--text", metavar="COLUMN", help="The column of texts.")
+    add("--label", metavar="COLUMN", help="The column of labels (default: label, or the run's).")
+    add("--trust", action="append", default=[], metavar="MODULE", help=TRUST_HELP)
+    add("--encoding", help="The text encoding of CSV tables (default: UTF-8, or as a byte-order mark says).")
+    add("--decimal", choices=[".", ","], help="The tables' decimal mark, if in doubt.")
+    add("--day_first", type=str.lower, choices=["true", "false"], help="Whether 03/04/2024 is in April, if in doubt.")
+    add("--sheet", help="The workbooks' sheet, if in doubt.")
+    parser.set_defaults(query=None, id=None, reject=None, device="cpu", bfloat16=False)
     return parser
 
 
-def inputs_of(options: Namespace) -> list[Path | str | None]:
-    """The support set, and the data that the run was trained on."""
-    with suppress(InputError):
-        return [options.support, options.run_dir and flatten(RunFolder(options.run_dir).read_config()).get("data.root")]
-    return [options.support]
+def refuse_given(options: Namespace, names: tuple[str, ...], reason: str) -> None:
+    for name in (name for name in names if (x := getattr(options, name, None)) not in (None, []) and x is not False):
+        raise InputError(f"--{name} has no effect here: {reason}. Leave it out.")
 
 
-def choose_learner(options: Namespace) -> MetaLearner:
-    if options.trust and not options.run_dir:
-        refuse("trust", "there is no --run_dir")
-    if options.support.is_dir() and (options.decimal or options.encoding != "utf-8-sig"):
-        refuse("decimal" if options.decimal else "encoding", "it is for tables, and --support is a folder")
-    if options.run_dir:
-        return load(options.run_dir, trust=options.trust)
-    if options.support.is_file():
-        raise InputError("--support is a file. Tables need a --run_dir, and images a folder of class folders.")
-    class_folders(options.support)  # A mistake here should not cost a download.
-    learner = untrained_learner(options.backbone)
-    learner.preprocessing = ImageFormat(int(learner.network.size)).record()  # type: ignore[arg-type]
-    return learner
+class Support:
+    """What those options name.
 
+    Attributes:
+        trained: The preprocessing of the run, if there is one.
+        inputs: What no output may replace.
+    """
 
-def read_support(learner: MetaLearner, options: Namespace) -> "ImageTask | TableTask":
-    if not (record := learner.preprocessing):
-        raise InputError("This run was not trained on image files or a table. Use fewshot.load in Python.")
-    if record["kind"] == "image":
-        return ImageTask(learner, ImageFormat.from_record(record), options.support)
-    from fewshot.serving.tables import TableTask  # pandas is slow to import.
+    def __init__(self, options: Namespace) -> None:
+        self.options, self.trained, self._unreadable = options, dict[str, Any](), list[str]()
+        self.inputs = [options.support, options.classifier, options.query]
+        if options.classifier:
+            refuse_given(options, _FITTING, "the --classifier is fitted already")
+        elif not options.support:
+            raise InputError("Name the examples with --support, or a saved --classifier.")
+        elif not options.run_dir:
+            refuse_given(options, ("trust",), "there is no --run_dir")
+        if not any(path and is_table(path) for path in (options.support, options.query)):
+            refuse_given(options, (*_READING, "text", "label", "id"), "it is for tables, and none is given")
+        if options.run_dir:
+            self._read_run(options.run_dir)
+        reading = {name: getattr(options, name) for name in _READING if getattr(options, name)}
+        reading |= {"day_first": options.day_first == "true"} if options.day_first else {}
+        run, self.regresses = self.trained, bool(self.trained.get("target"))
+        table = run if run.get("kind") == "table" else None
+        layout = Layout(run.get("group", "label"), run.get("text"), table, run.get("exact_labels", False))
+        self.files = Files(self._as_typed(layout), reading, options.id)
 
-    return TableTask(learner, TableFormat.from_record(record), options.support, options.encoding, options.decimal)
+    def _read_run(self, run_dir: str) -> None:
+        # These import Lightning, which is slow.
+        from fewshot.recipes.building import flatten
+        from fewshot.runs.checkpoints import find_checkpoint
+        from fewshot.runs.folder import RunFolder
+        from fewshot.training.checkpoints import read_checkpoint
 
+        self.trained = read_checkpoint(find_checkpoint(run_dir))["fewshot"]["preprocessing"] or {}
+        if not self.trained:
+            raise InputError("This run was not trained on image files, texts or a table. Use fewshot.load in Python.")
+        if self.trained["kind"] != "text":
+            refuse_given(self.options, ("text",), "this run does not read texts")
+        with suppress(InputError):
+            self.inputs.append(flatten(RunFolder(run_dir).read_config()).get("data.root"))
 
-def report_unreadable(messages: list[str]) -> int:
-    """Name each image that was passed over, and return the exit status."""
-    for message in messages:
-        print(f"fewshot: {message}", file=sys.stderr)
-    return SOME_UNREADABLE if messages else 0
+    def _as_typed(self, layout: Layout) -> Layout:
+        return replace(layout, label=self.options.label or layout.label, text=self.options.text or layout.text)
+
+    def regression(self) -> "TableRegression":
+        from fewshot.runs.checkpoints import load
+        from fewshot.serving.regression import TableRegression
+
+        options, classifying = self.options, ("label", "reject", "top", "report", "save", "bfloat16")
+        refuse_given(options, (*_FITTING[2:], *classifying), "this run regresses")
+        learner = load(options.run_dir, trust=options.trust).to(usable_device(options.device))
+        return TableRegression(learner, self.files, options.support)
+
+    def classifier(self) -> Classifier:
+        options = self.options
+        if options.classifier:
+            return self._saved()
+        entries = self.files.support(options.support, undecided=not (options.run_dir or options.text))
+        settings = {name: getattr(options, name) for name in (*_FITTING[1:], "trust", "reject", "device", "bfloat16")}
+        classifier = Classifier(inputs=self.files.layout.kind, **settings)  # type: ignore[arg-type]
+        classifier.fit(
+            [entry.input for entry in entries],
+            [entry.label for entry in entries],
+            skip=lambda position, error: self.skip(options.support, entries[position], error),
+        )
+        fitted = classifier.fitted_
+        fitted.columns = asdict(self.files.layout)
+        if self.files.layout.features:
+            fitted.names = [f"row {entry.key}" for entry in entries]
+        return classifier
+
+    def _saved(self) -> Classifier:
+        options = self.options
+        classifier = Classifier.load(options.classifier, device=options.device, trust=options.trust)
+        fitted = classifier.fitted_
+        refuse_given(options, ("bfloat16",), "the --classifier keeps the precision that it was fitted in")
+        if fitted.encoder.kind != "text":
+            refuse_given(options, ("text",), "this classifier does not read texts")
+        # One that was fitted in Python knows no columns.
+        layout = Layout(**fitted.columns or {"text": "text" if fitted.encoder.kind == "text" else None})
+        if layout.kind != fitted.encoder.kind:
+            raise InputError(f"{options.classifier} was fitted on an array. Use fewshot.Classifier.load in Python.")
+        self.files.layout = self._as_typed(layout)
+        return classifier if options.reject is None else classifier.set_params(reject=options.reject)
+
+    def skip(self, source: Path, entry: Entry, error: InputError) -> None:
+        self._unreadable.append(
+            f"{source}, row {entry.key} of the data: {error}" if isinstance(entry.key, int) else str(error)
+        )
+
+    def finish(self) -> int:
+        """Name what was passed over, and return the exit status."""
+        for message in (*self._unreadable, *([count_skipped(self.files.skipped)] if self.files.skipped else [])):
+            print(f"fewshot: {message}", file=sys.stderr)
+        return SOME_UNREADABLE if self._unreadable else 0

@@ -19,7 +19,7 @@ from fewshot.execution.choice import Wishes
 from fewshot.execution.plan import Plan
 from fewshot.learners.footprint import Footprint
 from fewshot.learners.hooks import essential, keep_essential_hooks
-from fewshot.learners.pairing import check_pairing, prepare
+from fewshot.learners.pairing import check_pairing, keep_preprocessing, prepare
 from fewshot.learners.statistics import KeptStatistics
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import Recorded, describe
@@ -295,6 +295,7 @@ class MetaLearner(Recorded, LightningModule):
     @essential
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.apply_record(self, checkpoint)
+        keep_preprocessing(self.preprocessing, getattr(self._trainer, "datamodule", None))
         self.settle_statistics()
 
     @classmethod

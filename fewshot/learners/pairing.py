@@ -31,7 +31,15 @@ def prepare(learner: Any, data: EpisodicDataModule | None, stage: str) -> None:
         if data:
             learner.preprocessing, learner.history.objective = data.preprocessing(), data.objective
             learner.history.seen.add(Seen.of(data))
+    else:
+        keep_preprocessing(learner.preprocessing, data)
     learner.settle_statistics()
+
+
+def keep_preprocessing(trained: dict[str, Any] | None, data: Any) -> None:
+    """Have data of the kind that a learner was trained on prepared as it was then, rather than measured anew."""
+    if trained and isinstance(data, EpisodicDataModule) and data.stated_preprocessing().items() <= trained.items():
+        data.adopt(trained)
 
 
 def check_pairing(learner: Any, data: EpisodicDataModule, stage: str) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from datamodules import InputError
 from datamodules.errors import require_at_least, require_at_most
+from datamodules.storage.hub import loading
 from datamodules.storage.images import MAX_SIZE
 from fewshot.recipes.building import weights_will_follow
 from fewshot.recipes.recording import Recorded
@@ -20,7 +21,7 @@ class Pretrained(Recorded, nn.Module):
     """A timm model's pooled features. It takes images in [0, 1], and resizes and standardises them itself.
 
     Args:
-        name: Any timm model, such as `resnet18.a1_in1k`.
+        name: Any timm model, such as `resnet18.a1_in1k` or `hf-hub:timm/resnet50.a1_in1k`.
         outputs: The size of a new linear head, or null to end at the features.
         frozen: Keep the backbone's weights as they are, in training and in adaptation.
         size: The side that images are resized to. By default the model's own, up to 224.
@@ -68,18 +69,29 @@ class Pretrained(Recorded, nn.Module):
         return self.head(F.normalize(features) if self.unit_length else features)
 
 
-def _create(name: str, size: int | None, pretrained: bool) -> tuple[Any, int]:
+def published_config(name: str) -> dict[str, Any]:
+    """What a timm model's publisher says of its inputs: `input_size`, `interpolation`, `crop_pct` and so on."""
     import timm  # It takes a second to import, which other runs should not pay.
+    from timm.models import _hub
 
-    if not timm.is_model(name):
-        raise InputError(f"timm has no model called {name!r}. `timm.list_pretrained()` lists them.")
-    try:
-        config = timm.get_pretrained_cfg(name)
-        size = size or min(224, config.input_size[-1] if config else 224)
-        options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options), size
-    except Exception as error:  # The hub's client has exceptions of its own.
+    source, model = timm.models.parse_model_name(name) if ":" in name else (None, name)
+    if not source and not timm.is_model(name):
         raise InputError(
-            f"Cannot load {name} ({type(error).__name__}: {error}). Check the name and the connection to "
-            "huggingface.co, or copy its cache (HF_HOME) from a machine that has the model."
-        ) from error
+            f"timm has no model called {name!r}. `timm.list_pretrained()` lists them, and a name on the hub "
+            "starts with hf-hub:."
+        )
+    with loading(name):
+        if source:
+            read = _hub.load_model_config_from_hf if source == "hf-hub" else _hub.load_model_config_from_path
+            return timm.models.PretrainedCfg().to_dict() | read(model)[0]
+        return (timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()).to_dict()
+
+
+def _create(name: str, size: int | None, pretrained: bool) -> tuple[Any, int]:
+    import timm
+
+    config = published_config(name)
+    size = size or min(224, config["input_size"][-1])
+    options: dict[str, Any] = {"img_size": size} if config["fixed_input_size"] else {}
+    with loading(name):
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options), size

@@ -48,3 +48,27 @@ table-ridge:
 table-logistic:
 table-simpleshot: {data: {supervised_batch: 32}}
 table-incontext: {model: {lr: 0.001, warmup: 0.05}}
+
+data/text:
+  data: {class_path: datamodules.Text, shots: 5, tasks_per_step: 8}
+  model: {network: {class_path: fewshot.Adapter}, lr: 0.001, schedule: cosine}
+  trainer: {max_steps: 500, val_check_interval: 50}
+
+part/text-gradient:
+  model: {any_ways: true, inner_lr: 0.01, inner_steps: 2}
+
+text-maml: {extends: [part/text-gradient]}
+text-fomaml: {extends: [part/text-gradient]}
+text-anil: {extends: [part/text-gradient]}
+text-metasgd: {extends: [part/text-gradient]}
+text-mamlpp: {extends: [part/text-gradient]}
+text-protomaml: {model: {inner_lr: 0.001, inner_steps: 2}}
+text-lstm: {extends: [part/text-gradient], model: {hidden: 8, forget_bias: 6.0}}
+text-joint: {extends: [part/text-gradient]}
+text-reptile: {extends: [part/text-gradient], model: {lr: 0.1, schedule: linear}}
+text-protonet: {model: {temperature: 32.0}}
+text-matching:
+text-metabaseline:
+text-ridge: {model: {regulariser: 200.0}}
+text-logistic: {model: {regulariser: 1.0}}
+text-simpleshot: {data: {supervised_batch: 32}}

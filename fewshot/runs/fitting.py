@@ -19,7 +19,7 @@ from fewshot.adaptation.normalisation import stored_norms
 from fewshot.execution.diagnosis import DivergedError
 from fewshot.learners.base import MetaLearner
 from fewshot.learners.footprint import WeightBudget, check_memory
-from fewshot.learners.pairing import prepare
+from fewshot.learners.pairing import keep_preprocessing, prepare
 from fewshot.recipes.building import build, flatten, weights_to_follow, with_defaults
 from fewshot.runs.checkpoints import AtomicCheckpointIO
 from fewshot.runs.folder import Config, RunFolder
@@ -71,12 +71,12 @@ class Run:
             raise InputError("--checkpoint_seconds must be at least 0.")
         resuming = folder.last.exists() and folder.config_file.exists()
         check_trainer_options(settings["trainer"], True, folder.read_config()["trainer"] if resuming else {})
+        self.stored = read_checkpoint(folder.last) if folder.last.exists() else None
         self.data = self._build_data()
         remark = settle_stage(settings, self._chosen(), on_line, folder.read_config() if resuming else None)
         folder.check_same_run(settings)
         if remark:
             say(remark)
-        self.stored = read_checkpoint(folder.last) if folder.last.exists() else None
         self.trainer: Trainer | None = None
 
     def _build_data(self) -> EpisodicDataModule:
@@ -84,7 +84,7 @@ class Run:
         for path in (name for name in ("root", "classes") if isinstance(arguments.get(name), str)):
             arguments[path] = str(Path(arguments[path]).expanduser().absolute())
         root = Path(arguments.get("root") or "")
-        data = build(self.settings["data"])
+        data = self._source()
         if data.splitter and arguments.get("root") and self.folder.path.resolve().is_relative_to(root.resolve()):
             raise InputError(
                 f"{self.folder.path} lies within the data, where it would pass for a class. Use another --run_dir."
@@ -93,15 +93,21 @@ class Run:
         if lowered := sizes_that_fit(data, arguments, self.typed):
             self.say("To fit the data: " + " ".join(f"--data.{name} {size}" for name, size in lowered.items()))
             arguments |= lowered
-            data = build(self.settings["data"])
+            data = self._source()
         fill_sizes(self.settings["model"], data.dimensions())
+        return data
+
+    def _source(self) -> EpisodicDataModule:
+        data = build(self.settings["data"])
+        if self.stored:
+            keep_preprocessing(self.stored["fewshot"]["preprocessing"], data)
         return data
 
     def _check_image_size(self, data: EpisodicDataModule) -> None:
         """Decoding a folder into large images takes long, so a task that cannot fit is refused first."""
-        if isinstance(data, ImageFolder) and data.format.size > _SMALL_IMAGE and not data.supervised_batch:
+        if isinstance(data, ImageFolder) and data.stated.size > _SMALL_IMAGE and not data.supervised_batch:
             shape, model = (
-                (data.format.channels, data.format.size, data.format.size),
+                (data.stated.channels, data.stated.size, data.stated.size),
                 copy.deepcopy(self.settings["model"]),
             )
             fill_sizes(model, Dimensions(shape, data.train_size.ways or 1, None))

@@ -1,84 +1,168 @@
-"""A learner adapted to one support set."""
+"""A trained learner as the encoder and the head of a `Classifier`."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property
+from io import BytesIO
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from datamodules import Draws, InputError
+from datamodules import InputError
 from datamodules.sampling import nested
 from datamodules.sampling.nested import Nested
+from fewshot.adaptation.task import Predictor
 from fewshot.execution.transduction import mixes_rows
 from fewshot.learners.base import MetaLearner
-from fewshot.methods.matching import MatchingNetwork
-from fewshot.networks.pretrained import Pretrained
 from fewshot.recipes.blame import is_stock
+from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.serving.encoders import Encoder, ImageReader, RowEncoder, TextEncoder
+from fewshot.serving.held_out import HeldOut, leave_out
 
 MOST_HELD_OUT = 100
+# A transductive learner must see all queries at once, and one without a shared embedding all the support.
+MOST_AT_ONCE = {"image": 2000, "text": 20_000, "features": 20_000}
 
 
-def untrained_learner(backbone: str) -> MetaLearner:
-    """A pretrained backbone under the head that `scripts/choose_head.py` finds best on validation classes."""
-    return MatchingNetwork(Pretrained(backbone, unit_length=True), temperature=0.05).eval()
+def _may_mix(learner: MetaLearner) -> bool:
+    """This package's own methods mix queries only where their normalisation says so."""
+    return not is_stock(learner, ("fewshot.", "torch.nn.", "timm."))
+
+
+def _shared_embedding(learner: MetaLearner, sample: Nested) -> Predictor | None:
+    embedding = learner.shared_embedding()
+    mixes = embedding and _may_mix(learner) and nested.length(sample) > 1 and mixes_rows(embedding, sample)
+    return None if mixes else embedding
+
+
+class RunEncoder(Encoder):
+    """A run's preprocessing and, if all tasks share one, its embedding, so that each input is embedded once."""
+
+    def __init__(
+        self,
+        checkpoint: Path | bytes,
+        trust: Collection[str],
+        embedded: bool = False,
+        format: dict[str, Any] | None = None,
+    ) -> None:
+        source = BytesIO(checkpoint) if isinstance(checkpoint, bytes) else find_checkpoint(checkpoint)
+        self.network = self.learner = MetaLearner.load_from_checkpoint(source, trust=trust)
+        self.checkpoint = source.getvalue() if isinstance(source, BytesIO) else source.read_bytes()
+        self.embedded = embedded
+        self.preprocessing = record = self.learner.preprocessing or {}
+        self.reader: Encoder
+        if record.get("kind") == "image":
+            self.reader = ImageReader(format or record)
+        elif record.get("kind") == "text":
+            self.reader = TextEncoder(record["backbone"])
+        elif record.get("kind") == "table":
+            width = len(record["mean"]) - bool(record["target"])
+            self.reader = RowEncoder(record["mean"][:width], record["deviation"][:width])
+        else:
+            raise InputError("This run was not trained on image files, texts or a table. Use fewshot.load in Python.")
+        self.kind, self.chunk = self.reader.kind, self.reader.chunk
+
+    def record(self) -> dict[str, Any]:
+        format = {"format": self.reader.format.record()} if isinstance(self.reader, ImageReader) else {}
+        return {"embedded": self.embedded} | format
+
+    def measure(self, support: Sequence[Any]) -> None:
+        if self.kind == "image":
+            self.reader.measure(support)
+        sample = []
+        for item in support[:8]:
+            with suppress(InputError):  # Reading it again will report that.
+                sample.append(self.read(item))
+        self.embedded = bool(sample and _shared_embedding(self.learner, self._inputs(sample)))
+        if not self.embedded:
+            self.refuse_too_many(len(support), "support")
+
+    def require_classifier_of(self, kind: str, width: int) -> None:
+        if self.preprocessing.get("target"):
+            raise InputError("This run regresses. Use `fewshot predict`, or fewshot.load in Python.")
+        if kind != self.kind or (kind == "features" and width != len(self.preprocessing["mean"])):
+            wanted = (
+                f"rows of {len(self.preprocessing['mean'])} numbers" if self.kind == "features" else f"{self.kind}s"
+            )
+            raise InputError(f"This run takes {wanted}, and the inputs are not.")
+
+    def refuse_too_many(self, count: int, role: str) -> None:
+        if count > (most := MOST_AT_ONCE[self.kind]):
+            raise InputError(
+                f"This learner takes all {role} inputs at once, up to {most:,}, and there are {count:,}. Use fewer, "
+                "or an inductive metric learner such as ProtoNet."
+            )
+
+    def read(self, item: Any) -> Any:
+        return self.reader.read(item)
+
+    def identity(self, item: Any) -> object:
+        return self.reader.identity(item)
+
+    def _inputs(self, items: Sequence[Any]) -> Tensor:
+        return self.reader.embed(items).to(*self.learner.placement)
+
+    def embed(self, items: Sequence[Any]) -> Tensor:
+        return self.of_tensor(self._inputs(items))
+
+    def of_tensor(self, inputs: Tensor) -> Tensor:
+        embedding, inputs = self.embedded and self.learner.shared_embedding(), inputs.to(*self.learner.placement)
+        return embedding(inputs) if embedding else inputs
 
 
 class Adapted:
-    """Where the learner has a shared embedding, each support example passes through it only once."""
+    """A learner adapted to a support set, which has been through its shared embedding if `embedded`."""
 
-    def __init__(self, learner: MetaLearner, support: Iterable[tuple[Nested, Tensor]]) -> None:
-        self.learner = learner
-        batches = (nested.place(batch, *learner.placement) for batch in support)
-        #: The first support inputs, as the learner takes them.
-        self.sample = nested.take((first := next(batches))[0], slice(8))
-        embedding = learner.shared_embedding()
-        with torch.no_grad():
-            # This package's own methods mix queries only where their normalisation says so.
-            measure = not is_stock(learner, ("fewshot.", "torch.nn.", "timm."))
-            if embedding and measure and nested.length(self.sample) > 1 and mixes_rows(embedding, self.sample):
-                embedding = None
-            self._embed = embedding or (lambda x: x)
-            self._adapt = learner.adapt_embedded if embedding else learner.adapt
-            self._x, self._y = nested.concatenate([(self._embed(x), y) for x, y in chain([first], batches)])
-            self._head = self._adapt(self._x, self._y)
-            mixes = measure and len(self._y) > 1 and mixes_rows(self._head, nested.take(self._x, slice(8)))
+    def __init__(self, learner: MetaLearner, x: Nested, y: Tensor, embedded: bool = False) -> None:
+        self.learner, self.x, self.y, self.embedded = learner, x, y, embedded
+        self._adapt = learner.adapt_embedded if embedded else learner.adapt
+        self._predict = self._adapt(x, y)
+        mixes = _may_mix(learner) and len(y) > 1 and mixes_rows(self._predict, nested.take(x, slice(8)))
         #: Whether a query's prediction depends on the others that come with it.
         self.transductive = learner.transductive or mixes
 
-    def predict(self, queries: Tensor) -> Tensor:
+    def __call__(self, queries: Tensor) -> Tensor:
         """Logits, or values in regression."""
-        return self._head(self._embed(nested.place(queries, *self.learner.placement)))
+        return self._predict(queries)
 
-    __call__ = torch.no_grad()(predict)
+    def without(self, kept: Tensor, out: Tensor) -> Tensor:
+        """The outputs for some support examples, after adapting to others."""
+        return self._adapt(nested.take(self.x, kept), self.y[kept])(nested.take(self.x, out))
 
-    def leave_one_out(self) -> tuple[int, int]:
-        """How many held-out support examples are labelled rightly by the rest, and of how many.
+    @cached_property
+    def held_out(self) -> HeldOut:
+        return leave_out(self.y, self.without, 0 if self.transductive else MOST_HELD_OUT, MOST_HELD_OUT)
 
-        Only an example whose class has another can be held out.
-        """
-        x, y = self._x, self._y
-        eligible = (y.bincount()[y] > 1).nonzero()[:, 0].cpu()
-        chosen = eligible[Draws(0, "held out", [0]).permutation(len(eligible))[0][:MOST_HELD_OUT]].tolist()
-        right = 0
-        with torch.no_grad():
-            for i in [] if self.transductive else chosen:
-                rest = torch.arange(len(y), device=y.device) != i
-                right += int(self._adapt(nested.take(x, rest), y[rest])(nested.take(x, [i])).argmax() == y[i])
-        return right, 0 if self.transductive else len(chosen)
+    def space(self, features: Tensor) -> Tensor:
+        """Where familiarity is measured: among a row's own numbers, or an image's features below any head."""
+        if features.ndim > 2 and not self.embedded:
+            network, seen = self.learner.network, list[Tensor]()
+            heads = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and self.learner.needs_head]
+            with heads[-1].register_forward_pre_hook(lambda _, x: seen.append(x[0])) if heads else nullcontext():
+                outputs = self._unadapted(features)
+            features = seen[-1] if seen else outputs
+        elif not self.embedded:
+            return features.float() / self._length
+        return F.normalize(features.flatten(1).float())
+
+    @cached_property
+    def _unadapted(self) -> Predictor:
+        return self.learner.conditioned(self.x)
+
+    @cached_property
+    def _length(self) -> float:
+        return self.x.square().sum(1).mean().sqrt().item() or 1.0
 
 
+@torch.no_grad()
 def leave_one_out(learner: MetaLearner, support_x: Nested, support_y: Tensor) -> tuple[int, int]:
     """How many support examples the rest label rightly, and of how many: up to 100, and none if it is transductive."""
     if not learner.objective_for(support_y).classifies:
         raise InputError("Leave-one-out accuracy needs integer class labels.")
-    return Adapted(learner, [(support_x, support_y)]).leave_one_out()
-
-
-def require_finite(outputs: Tensor, name: Callable[[int], object]) -> Tensor:
-    """`outputs`, unless one is NaN or infinite. `name` says which input a row is."""
-    for row in (~outputs.isfinite()).reshape(len(outputs), -1).any(1).nonzero()[:1, 0].tolist():
-        raise InputError(
-            f"The prediction for {name(row)} is not a finite number, so nothing was written. Look for a vast value "
-            "there or in the support set, or lower the inner rate if adapting has diverged."
-        )
-    return outputs
+    x, y = nested.place((support_x, support_y), *learner.placement)
+    embedding = _shared_embedding(learner, nested.take(x, slice(8)))
+    rows, logits = Adapted(learner, embedding(x) if embedding else x, y, bool(embedding)).held_out
+    return int((logits.argmax(1) == y.cpu()[rows]).sum()), len(rows)

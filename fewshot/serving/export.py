@@ -3,6 +3,7 @@
 import io
 import json
 import warnings
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from datamodules import InputError
 from datamodules.storage.files import atomic_write
-from fewshot.serving.adapted import Adapted, require_finite
+from fewshot.serving.inputs import require_finite
 
 METADATA_KEY = "fewshot.json"
 
@@ -20,20 +21,30 @@ METADATA_KEY = "fewshot.json"
 class _Predictor(nn.Module):
     """A table's scaling is built in, so that it takes and gives the table's own units."""
 
-    def __init__(self, adapted: Adapted, preprocessing: dict[str, Any]) -> None:
+    def __init__(self, predict: Callable[[Tensor], Tensor], preprocessing: dict[str, Any]) -> None:
         super().__init__()
-        self.adapted, self.preprocessing = adapted, preprocessing
+        self.predict, self.preprocessing = predict, preprocessing
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.preprocessing["kind"] != "table":
-            return self.adapted.predict(inputs).float()
+            return self.predict(inputs).float()
         mean, deviation = (torch.tensor(self.preprocessing[key], dtype=inputs.dtype) for key in ("mean", "deviation"))
-        width = len(self.preprocessing["features"])
-        outputs = self.adapted.predict((inputs - mean[:width]) / deviation[:width]).to(inputs.dtype)
+        width = len(mean) - bool(self.preprocessing["target"])
+        scaled = torch.where(inputs.isnan(), 0, (inputs - mean[:width]) / deviation[:width])
+        outputs = self.predict(scaled.float()).to(inputs.dtype)
         return outputs * deviation[width:] + mean[width:] if self.preprocessing["target"] else outputs
 
 
-def _refuse_transduction(predictor: Any) -> None:
+def _example(preprocessing: dict[str, Any]) -> Tensor:
+    if preprocessing["kind"] == "image":
+        return torch.zeros(2, preprocessing["channels"], preprocessing["size"], preprocessing["size"])
+    mean, deviation = (torch.tensor(preprocessing[key], dtype=torch.float64) for key in ("mean", "deviation"))
+    # A feature such as a timestamp would lose its differences in float32, before it could be centred.
+    offset = (mean.abs() > (1000 * deviation).clamp_max(2**24)).any()
+    return mean[: len(mean) - bool(preprocessing["target"])].repeat(2, 1).to(torch.float64 if offset else torch.float32)
+
+
+def refuse_transduction(predictor: Any) -> None:
     if predictor.transductive:
         raise InputError(
             "This learner is transductive: a query's prediction depends on the other queries in its batch, so "
@@ -41,25 +52,24 @@ def _refuse_transduction(predictor: Any) -> None:
         )
 
 
-def check_exportable(learner: Any, path: Path) -> None:
-    _refuse_transduction(learner)
+def check_exportable(path: Path) -> None:
     if path.suffix.lower() not in (".pt2", ".onnx"):
         raise InputError(f"--output must end in .pt2 or .onnx, but is {path}.")
     if path.suffix.lower() == ".onnx" and not find_spec("onnxscript"):
         raise InputError("ONNX export needs the `onnx` extra. In a clone of fewshot: pip install '.[onnx]'")
 
 
-def export(adapted: Adapted, example: Tensor, classes: list[str], preprocessing: dict[str, Any], path: Path) -> None:
+def export(predict: Callable[[Tensor], Tensor], classes: list[str], preprocessing: dict[str, Any], path: Path) -> None:
     """Write `.pt2` or ONNX for any batch size, with the class names and the preprocessing as metadata."""
-    _refuse_transduction(adapted)
-    require_finite(adapted(adapted.sample), lambda row: f"support example {row + 1}")
+    example = _example(preprocessing)
     record = {"classes": classes, "output": "logits" if classes else "values", "preprocessing": preprocessing}
     metadata = json.dumps(
         record | {"input_shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}
     )
-    predictor = _Predictor(adapted, preprocessing).eval()
+    predictor = _Predictor(predict, preprocessing).eval()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        predictor(example)  # The support's statistics are computed on first use, and must become constants.
+        # The support's statistics are computed on first use, and must become constants.
+        require_finite(predictor(example), lambda _: "a blank input")
         shapes = {"inputs": {0: torch.export.Dim("batch")}}
         program = torch.export.export(predictor, (example,), dynamic_shapes=shapes, strict=False)
         for node in program.graph.nodes:

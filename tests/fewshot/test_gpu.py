@@ -118,9 +118,11 @@ def test_a_learner_and_its_export_answer_alike_on_either_device(name, tmp_path):
     learner = METHODS[name](lambda outputs: conv(outputs, filters=64))
     trainer(2).fit(learner, Patterns())
     x, y, queries, _ = Patterns().episode("test", 0)
-    export(adapted := Adapted(learner, [(x, y)]), x, [*"abc"], {"kind": "image"}, tmp_path / "model.pt2")
-    expected = adapted(queries)
-    assert_close(Adapted(learner.to(GPU), [(x, y)])(queries).cpu(), expected, rtol=1e-4, atol=1e-4)
+    with torch.no_grad():
+        preprocessing = {"kind": "image", "channels": x.shape[1], "size": x.shape[2]}
+        export(adapted := Adapted(learner, x, y), [*"abc"], preprocessing, tmp_path / "model.pt2")
+        expected, on_gpu = adapted(queries), Adapted(learner.to(GPU), x.to(GPU), y.to(GPU))
+        assert_close(on_gpu(queries.to(GPU)).cpu(), expected, rtol=1e-4, atol=1e-4)
     moved = move_to_device_pass(torch.export.load(tmp_path / "model.pt2"), GPU).module()
     assert_close(moved(queries.to(GPU)).cpu(), expected, rtol=0.01, atol=0.05)  # Outside this package, it is TF32.
 

@@ -1,6 +1,5 @@
 """`predict`, `export` and `compare`."""
 
-import copy
 import csv
 import json
 import shutil
@@ -13,14 +12,14 @@ import onnxruntime
 import pandas as pd
 import pytest
 import scipy.stats
-import timm
 import torch
-import torch.nn.functional as F
-import torchvision
+from lightning import Trainer
 from PIL import Image
 
 import fewshot
 import fewshot.cli
+from datamodules import Table
+from datamodules.storage import table_format
 from fewshot import InputError
 from fewshot.reports import tabulate
 
@@ -77,22 +76,15 @@ def test_predict_labels_a_tree_names_what_it_cannot_read_and_equals_the_library(
     assert [float(row["confidence"]) for row in table] == pytest.approx(expected.tolist(), abs=1e-5)
 
 
-def test_predict_needs_no_run(cli, folders, monkeypatch):
-    model = timm.create_model("test_resnet", num_classes=0).eval()
-    monkeypatch.setattr(timm, "create_model", lambda *_, **__: copy.deepcopy(model))
-    cli("predict --backbone test_resnet --support support --query query --output out.csv")
-    table, config = rows("out.csv"), model.pretrained_cfg
-
-    def features(paths):
-        x = torch.from_numpy(pixels(paths, config["input_size"][-1]))
-        return F.normalize(model(torchvision.transforms.Normalize(config["mean"], config["std"])(x)))
-
-    attention = (
-        features(row["path"] for row in table) @ features(sorted(Path("support").glob("*/*"))).T / 0.05
-    ).softmax(1)
-    confidence, labels = torch.stack([part.sum(1) for part in attention.split([1, 2, 3], 1)], 1).max(1)
-    assert [row["label"].lstrip("'") for row in table] == [NAMES[i] for i in labels]
-    assert [float(row["confidence"]) for row in table] == pytest.approx(confidence.tolist(), abs=1e-4)
+def test_a_runs_classifier_is_saved_whole_and_knows_its_own_examples(cli, runs, folders):
+    shutil.copy(next(Path("support").glob("*/*")), "query/seen.png")
+    shutil.copytree(runs / "maml", "run")
+    cli("predict --run_dir run --support support --query query --output first.csv --save saved")
+    shutil.rmtree("run")
+    cli("predict --classifier saved --query query --output second.csv")
+    assert rows("first.csv") == rows("second.csv")
+    *others, seen = (float(row["familiarity"]) for row in rows("first.csv"))
+    assert seen == pytest.approx(1, abs=1e-5) and max(others) < seen
 
 
 @pytest.mark.parametrize("method", ["protonet", "maml", "lstm"])
@@ -142,6 +134,40 @@ def test_a_table_is_answered_in_its_own_units_task_by_task(cli):
         cli("predict --run_dir run --support one.csv --query query.parquet --output out.csv")
     with pytest.raises(InputError, match="overwrite the input"):
         cli("predict --run_dir run --support one.csv --query all.csv --output all.csv")
+
+
+def test_intervals_cover_as_often_as_they_say_and_rows_keep_their_numbers_and_ids(cli):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"shop": np.repeat(range(100), 20), "price": random.normal(size=2000)})
+    frame["sales"] = frame.shop * frame.price / 50 + random.normal(size=2000) * (0.2 + frame.shop / 50)
+    frame.to_csv("all.csv", index=False)
+    frame[::2].to_csv("support.csv", index=False)
+    header, *lines = frame[1::2].assign(order=[f"{i:04}" for i in range(1000)]).to_csv(index=False).splitlines()
+    Path("query.csv").write_text("\n".join([header, lines[0], ",,,", "", *lines[1:]]))
+    linear = "--model.network.hidden [] --trainer.max_steps 1 --trainer.limit_val_batches 0"
+    cli(f"fit --preset table-ridge --run_dir run --data.root all.csv --data.task shop --data.target sales {linear}")
+    for coverage in (0.5, 0.9):
+        cli(
+            f"predict --run_dir run --support support.csv --query query.csv --output out.csv "
+            f"--id order --coverage {coverage}"
+        )
+        out = pd.read_csv("out.csv", dtype={"order": str})
+        assert frame.sales[1::2].between(out.lower.values, out.upper.values).mean() == pytest.approx(coverage, abs=0.05)
+    assert (out.row[:2].tolist(), out.order[:2].tolist()) == ([1, 4], ["0000", "0001"])
+
+
+def test_a_run_that_took_an_id_for_a_feature_resumes_tests_and_predicts_with_it(cli, monkeypatch):
+    Path("all.csv").write_text("id,x,kind\n" + "".join(f"{i},{i % 7},k{i // 12}\n" for i in range(180)))
+    fit = "fit --preset table-protonet --run_dir run --data.root all.csv --data.label kind --data.val_episodes 2"
+    with monkeypatch.context() as patch:
+        patch.setattr(table_format, "why_no_feature", lambda *_: None)
+        patch.setattr(table_format, "named_as_identifier", lambda _: False)
+        cli(f"{fit} --trainer.max_steps 1")
+    assert cli("fit --run_dir run --trainer.max_steps 2") == 0 == cli("test --run_dir run --data.test_episodes 2")
+    learner, data = fewshot.load("run/checkpoints/last.ckpt"), Table("all.csv", label="kind", test_episodes=2)
+    with pytest.warns(UserWarning, match="'id'"):
+        Trainer(logger=False, enable_progress_bar=False).test(learner, data, verbose=False)
+    assert learner.preprocessing["features"] == data.format.features == ["id", "x"]
 
 
 def test_a_table_is_classified_with_labels_as_typed(cli):

@@ -1,0 +1,147 @@
+"""Opening image files of any depth and any number of bands."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from datamodules.errors import InputError
+from datamodules.storage.image_files import HEIF_SUFFIXES, TIFF_SUFFIXES, file_and_page
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
+_MOST_PIXELS = 178_956_970  # Pillow's own limit.
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
+
+
+class Bands(NamedTuple):
+    """An image whose values are not yet known to be bytes.
+
+    Attributes:
+        values: (height, width, bands): grey or RGB, and then perhaps what claims to be opacity.
+        negative: Whether the lowest value is white.
+        orientation: Its EXIF orientation.
+    """
+
+    values: NDArray[Any]
+    negative: bool = False
+    orientation: int = 1
+
+
+Picture = Image.Image | Bands
+
+
+def picture_of(image: Image.Image | NDArray[Any]) -> Picture:
+    """An image in memory. An array is (height, width), or has one to four bands last or first."""
+    if isinstance(image, Image.Image):
+        return Bands(np.atleast_3d(np.asarray(image))) if image.mode.startswith(("I", "F")) else image
+    if image.ndim == 3 and image.shape[0] <= 4 < image.shape[2]:
+        image = image.transpose(1, 2, 0)
+    if (
+        image.ndim not in (2, 3)
+        or np.atleast_3d(image).shape[2] > 4
+        or not image.size
+        or image.dtype.kind not in "biuf"
+    ):
+        raise InputError(f"An array of {image.dtype} with shape {image.shape} is not an image of one to four bands.")
+    return Bands(np.atleast_3d(image.astype(np.float32) if image.dtype == bool else image))
+
+
+def decode(file: Path | IO[bytes], name: object = None, least: int | None = None, plain: bool = False) -> Picture:
+    """The upright picture in a file.
+
+    Args:
+        name: Stands for the file in an error.
+        least: A large JPEG may be decoded at a fraction of its size, down to this side.
+        plain: Take the file as Pillow alone gives it.
+    """
+    with _opened(file, name, plain) as image:
+        if isinstance(image, Bands):
+            return image
+        image.draft(None, (least, least) if least else None)
+        image.load()
+        # Not `exif_transpose`, which writes the tags back and fails on any that is malformed.
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        animated = image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
+        picture = picture_of(image if turn is None else image.transpose(turn))
+    if animated:
+        warnings.warn(f"{name or file} is an animation. Only its first frame is read.", stacklevel=1)
+    return picture
+
+
+def deep_bands(file: Path) -> Bands | None:
+    """The same, for a file that may have over 8 bits a band. Of any other, only the header is read."""
+    with _opened(file, None, False) as image:
+        picture = image if isinstance(image, Bands) else picture_of(image)
+    return picture if isinstance(picture, Bands) else None
+
+
+@contextmanager
+def _opened(file: Path | IO[bytes], name: object, plain: bool) -> Iterator[Picture]:
+    path, page = file_and_page(file) if isinstance(file, Path) else (None, None)
+    suffix = path.suffix.lower() if path else ""
+    try:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is rotated.
+        stream: Any = path.open("rb") if path else file
+        with stream, warnings.catch_warnings(action="ignore"):
+            if suffix in TIFF_SUFFIXES and not plain and (bands := _tiff_bands(stream, (page or 1) - 1)):
+                yield bands
+                return
+            image = Image.open(stream, formats=_FORMATS + (_heif() if suffix in HEIF_SUFFIXES else ()))
+            if page:
+                image.seek(page - 1)
+            yield image if plain else _png_bands(image, stream) or image
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{name or file} has over 178 million pixels. Scale it down.") from error
+    except Exception as error:  # A damaged file can raise almost anything.
+        cause = "not a known image format" if isinstance(error, UnidentifiedImageError) else error
+        raise InputError(f"Cannot read {name or file}: {cause}. Replace or remove it.") from error
+
+
+def _heif() -> tuple[str]:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return ("HEIF",)
+
+
+def _png_bands(image: Any, stream: IO[bytes]) -> Bands | None:
+    """Of 16-bit colour, Pillow keeps only the high byte."""
+    if image.format != "PNG" or image.mode.startswith("I") or ";16" not in image.tile[0][3]:
+        return None
+    import imagecodecs
+
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    stream.seek(0)
+    return Bands(imagecodecs.png_decode(stream.read()), False, orientation)
+
+
+def _tiff_bands(stream: Any, index: int) -> Bands | None:
+    """Pillow knows more colour spaces, and tifffile more depths and bands."""
+    import tifffile
+
+    try:
+        page: Any = tifffile.TiffFile(stream).pages[index]
+    except tifffile.TiffFileError:
+        return None  # Another format may hide behind the suffix.
+    colours = 3 if page.photometric == _RGB else 1
+    ordinary = page.bitspersample <= 8 and page.samplesperpixel == colours
+    if ordinary or page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
+        return None
+    if page.imagelength * page.imagewidth > _MOST_PIXELS:
+        raise Image.DecompressionBombError
+    if page.imagedepth > 1 or (colours == 1 and page.samplesperpixel > 4):
+        raise ValueError(f"it has shape {page.shape}, and does not say which bands are red, green and blue")
+    values = np.moveaxis(page.asarray(squeeze=False)[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
+    shown = 3 if page.samplesperpixel >= 3 else 1
+    claims_opacity = page.samplesperpixel == colours + 1 and any(page.extrasamples)
+    values, negative = values[..., : shown + claims_opacity], page.photometric == _WHITE_IS_ZERO
+    if negative and values.dtype.kind == "u" and values.min() > 0.75 * (top := 2**page.bitspersample - 1):
+        values, negative = top - values, False  # Few bits, counted down from the top of many.
+    return Bands(values, negative, page.tags.valueof("Orientation", 1))
