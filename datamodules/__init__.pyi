@@ -1,6 +1,10 @@
 from .base import EpisodicDataModule as EpisodicDataModule
 from .errors import InputError as InputError
+from .family import TaskFamily as TaskFamily
 from .sampling.classes import ClassTasks as ClassTasks
+from .sampling.environments import Environments as Environments
+from .sampling.environments import Spaces as Spaces
+from .sampling.environments import Transition as Transition
 from .sampling.episode import Batch as Batch
 from .sampling.episode import Episode as Episode
 from .sampling.episode import EpisodeSize as EpisodeSize
@@ -8,14 +12,20 @@ from .sampling.episode import MixedBatch as MixedBatch
 from .sampling.episode import Split as Split
 from .sampling.randomness import Draws as Draws
 from .sampling.tasks import Tasks as Tasks
+from .sources.bandits import Bandits as Bandits
+from .sources.cartpole import CartPole as CartPole
 from .sources.from_dataset import FromDataset as FromDataset
+from .sources.from_gymnasium import FromGymnasium as FromGymnasium
 from .sources.from_learn2learn import FromLearn2Learn as FromLearn2Learn
 from .sources.image_folder import ImageFolder as ImageFolder
 from .sources.mini_imagenet import MiniImageNet as MiniImageNet
+from .sources.navigation import Navigation as Navigation
 from .sources.omniglot import Omniglot as Omniglot
+from .sources.random_mdp import RandomMDP as RandomMDP
 from .sources.sinusoid import Sinusoid as Sinusoid
 from .sources.subspace import Subspace as Subspace
 from .sources.table import Table as Table
 from .sources.text import Text as Text
+from .stream import TaskStream as TaskStream
 
 __all__: list[str]

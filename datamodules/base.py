@@ -1,11 +1,8 @@
-"""The base of every episodic DataModule."""
+"""The base of every DataModule of support and query sets."""
 
-import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
-
-from lightning import LightningDataModule
 
 from datamodules.errors import InputError, require_at_least, require_at_most, require_one_of
 from datamodules.sampling import nested
@@ -14,14 +11,11 @@ from datamodules.sampling.episode import Episode, EpisodeSize, Split
 from datamodules.sampling.loader import EpisodeLoader
 from datamodules.sampling.randomness import Draws
 from datamodules.sampling.shapes import Count, Ranges, Shapes, bounds, size_and_shapes
-from datamodules.sampling.splitting import Splitter
 from datamodules.sampling.tasks import Tasks
 from datamodules.storage.memory import require_memory
+from datamodules.stream import TaskStream
 
-STEPS_PER_EPOCH = 500
 MAX_EXAMPLES_PER_CLASS = 10_000
-MAX_EPISODES = 1_000_000
-MAX_TASKS_PER_STEP = 100_000
 MAX_WORKERS = 128
 # Drawing holds the stored inputs, their floats, and the random numbers that chose or made them.
 _COPIES_WHILE_DRAWING = 3
@@ -42,7 +36,7 @@ class Dimensions(NamedTuple):
     classes: int | None
 
 
-class EpisodicDataModule(LightningDataModule, ABC):
+class EpisodicDataModule(TaskStream):
     """Streams of episodes, each a pure function of (seed, split, index). Subclasses write `load`.
 
     Args:
@@ -55,17 +49,9 @@ class EpisodicDataModule(LightningDataModule, ABC):
         train_ways: Ways in training, if they differ from evaluation's.
         train_shots: Shots in training, if they differ from evaluation's.
         train_queries: Queries in training, if they differ from evaluation's.
-        tasks_per_step: The whole meta-batch, over all processes.
         supervised_batch: Train on ordinary mini-batches of this size, with global labels.
-        val_episodes: Episodes in one validation.
-        test_episodes: Episodes in one test.
-        seed: Fixes the training episodes. By default it is `seed_everything`'s, or 0.
-        eval_seed: Fixes the validation and test episodes.
         num_workers: Background processes that draw episodes. They never change the episodes.
     """
-
-    #: What divides a user's own classes among the splits, in a source that does so.
-    splitter: Splitter | None = None
 
     def __init__(
         self,
@@ -78,15 +64,11 @@ class EpisodicDataModule(LightningDataModule, ABC):
         train_ways: Count | None = None,
         train_shots: Count | None = None,
         train_queries: int | None = None,
-        tasks_per_step: int = 8,
         supervised_batch: int | None = None,
-        val_episodes: int = 200,
-        test_episodes: int = 1000,
-        seed: int | None = None,
-        eval_seed: int = 0,
         num_workers: int = 0,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         counts = {"ways": ways, "train_ways": train_ways, "shots": shots, "train_shots": train_shots}
         for name, count in counts.items():
             require_at_least(1 + name.endswith("ways"), **{name: count and bounds(name, count)[0]})
@@ -95,11 +77,7 @@ class EpisodicDataModule(LightningDataModule, ABC):
         require_at_least(1, queries=queries)
         require_at_least(1e-3, query_imbalance=query_imbalance)
         require_at_most(10**6, query_imbalance=query_imbalance)
-        require_at_least(1, tasks_per_step=tasks_per_step, val_episodes=val_episodes)
-        require_at_least(1, test_episodes=test_episodes)
         require_at_least(0, train_queries=train_queries, num_workers=num_workers)
-        require_at_most(MAX_EPISODES, val_episodes=val_episodes, test_episodes=test_episodes)
-        require_at_most(MAX_TASKS_PER_STEP, tasks_per_step=tasks_per_step)
         require_at_most(MAX_WORKERS, num_workers=num_workers)
         rule = sampling == "meta-dataset", query_imbalance
         if ways is None and (train_ways or supervised_batch or any(rule)):
@@ -113,12 +91,7 @@ class EpisodicDataModule(LightningDataModule, ABC):
         if max(*self.eval_size[1:], *self.train_size[1:]) > MAX_EXAMPLES_PER_CLASS:
             raise InputError(f"Shots and queries are limited to {MAX_EXAMPLES_PER_CLASS:,} each.")
         self.sampling, self.query_imbalance = sampling, query_imbalance
-        self.tasks_per_step = tasks_per_step
         self.supervised_batch = supervised_batch
-        self.val_episodes = val_episodes
-        self.test_episodes = test_episodes
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        self.eval_seed = eval_seed
         self.num_workers = num_workers
         self._loaded: dict[Split, Tasks] = {}
 
@@ -151,17 +124,6 @@ class EpisodicDataModule(LightningDataModule, ABC):
         elif shapes:
             protocol = dict.fromkeys(protocol)
         return protocol | {"sampling": self.sampling, "query_imbalance": self.query_imbalance}
-
-    def preprocessing(self) -> dict[str, Any] | None:
-        """How raw files become inputs, as primitives. Checkpoints keep it for `predict` and `export`."""
-        return None
-
-    def stated_preprocessing(self) -> dict[str, Any]:
-        """The part of `preprocessing` that the settings give, with no file read."""
-        return {}
-
-    def adopt(self, preprocessing: dict[str, Any] | None) -> None:
-        """Prepare inputs as a trained learner expects, where this source leaves a choice."""
 
     def forget(self, *cached: str) -> None:
         """Have the splits loaded anew, and these cached properties with them."""
@@ -246,64 +208,13 @@ class EpisodicDataModule(LightningDataModule, ABC):
         classes = self.size("train").ways if self.supervised_batch else None
         return Dimensions(tuple(nested.tensors(x)[0].shape[1:]), self.train_size.ways or y[0].numel(), classes)
 
-    def splits(self, stage: str) -> tuple[Split, ...]:
-        """The splits that a Trainer stage reads. Fitting never reads the test split."""
-        if stage == "fit":
-            return ("train",) if self.trainer and self.trainer.limit_val_batches == 0 else ("train", "val")
-        return ("val",) if stage == "validate" else ("test",)
-
-    def setup(self, stage: str) -> None:
-        for split in self.splits(stage):
-            self.tasks(split)
-        if stage == "fit" and self.trainer:
-            self.check_processes(self.trainer.world_size)
-
-    def check_processes(self, processes: int) -> None:
-        """Refuse a layout in which a process would have no training task."""
-        if self.tasks_per_step < processes:
-            raise InputError(
-                f"{processes} processes cannot share {self.tasks_per_step} task(s) a step. Set "
-                f"--data.tasks_per_step to at least {processes}, or lower --trainer.devices."
-            )
-
-    def train_dataloader(self) -> EpisodeLoader:
-        """One pass is the Trainer's `max_steps`, or 500 steps where it counts epochs."""
-        trainer = self.trainer
-        steps = trainer.max_steps if trainer and trainer.max_steps > 0 else STEPS_PER_EPOCH
-        batches_per_step = trainer.accumulate_grad_batches if trainer else 1
-        loader = self._loader("train", self.tasks_per_step, steps * batches_per_step * self.tasks_per_step)
-        if trainer:
-            loader.first_batch = self._batches_done
-        return loader
-
-    def val_dataloader(self) -> EpisodeLoader:
-        return self._loader("val", self._evaluation_batch("val"), self.val_episodes)
-
-    def test_dataloader(self) -> EpisodeLoader:
-        return self._loader("test", self._evaluation_batch("test"), self.test_episodes)
-
-    def predict_dataloader(self) -> EpisodeLoader:
-        """The test episodes."""
-        return self.test_dataloader()
-
-    def _batches_done(self) -> int:
-        """Counted, rather than derived from the steps, because a callback may change the accumulation."""
-        assert self.trainer is not None
-        return self.trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
-
-    def _seed(self, split: Split) -> int:
-        return self.seed if split == "train" else self.eval_seed
-
     def _evaluation_batch(self, split: Split) -> int:
         fitting = _EVALUATION_BATCH_BYTES // (sum(self.examples(split)) * self._example_bytes(split))
-        return max(min(fitting, 100), self.trainer.world_size if self.trainer else 1)
+        return max(min(fitting, 100), 1)
 
     def _loader(self, split: Split, batch_size: int, episodes: int) -> EpisodeLoader:
-        stream = self.tasks(split), self.size(split), self._seed(split), split
-        loader = EpisodeLoader(*stream, batch_size, episodes, self.objective, shapes=self.shapes(split))
-        loader.num_workers = self.num_workers
-        if self.trainer:
-            loader.rank, loader.world_size = self.trainer.global_rank, self.trainer.world_size
-            if not self.num_workers:
-                loader.tasks = loader.tasks.on(self.trainer.strategy.root_device)
-        return loader
+        tasks = self.tasks(split)
+        if self.trainer and not self.num_workers:
+            tasks = tasks.on(self.trainer.strategy.root_device)
+        stream = self._seed(split), split, batch_size, episodes
+        return EpisodeLoader(*stream, tasks, self.size(split), self.objective, self.shapes(split), self.num_workers)

@@ -18,6 +18,8 @@ from .cli.process import keep_freed_memory as keep_freed_memory
 from .learners.base import MetaLearner as MetaLearner
 from .learners.embedding import EmbeddingLearner as EmbeddingLearner
 from .learners.inner_loop import InnerLoopLearner as InnerLoopLearner
+from .learners.learner import Learner as Learner
+from .learners.policy import PolicyLearner as PolicyLearner
 from .learners.transductive import TransductiveLearner as TransductiveLearner
 from .methods.anil import ANIL as ANIL
 from .methods.baselinepp import BaselinePlusPlus as BaselinePlusPlus
@@ -35,8 +37,14 @@ from .methods.matching import MatchingNetwork as MatchingNetwork
 from .methods.metabaseline import MetaBaseline as MetaBaseline
 from .methods.metacurvature import MetaCurvature as MetaCurvature
 from .methods.metasgd import MetaSGD as MetaSGD
+from .methods.mixed import MixedEffects as MixedEffects
 from .methods.protomaml import ProtoMAML as ProtoMAML
 from .methods.protonet import ProtoNet as ProtoNet
+from .methods.reinforcement.first_order import PolicyFOMAML as PolicyFOMAML
+from .methods.reinforcement.first_order import PolicyJoint as PolicyJoint
+from .methods.reinforcement.first_order import PolicyReptile as PolicyReptile
+from .methods.reinforcement.maml import PolicyMAML as PolicyMAML
+from .methods.reinforcement.rl2 import RL2 as RL2
 from .methods.relation import RelationNetwork as RelationNetwork
 from .methods.reptile import Reptile as Reptile
 from .methods.ridge import Ridge as Ridge
@@ -49,7 +57,10 @@ from .methods.transductive.tim import TIM as TIM
 from .networks.adapter import Adapter as Adapter
 from .networks.conv4 import Conv4 as Conv4
 from .networks.mlp import MLP as MLP
+from .networks.policy import Policy as Policy
 from .networks.pretrained import Pretrained as Pretrained
+from .networks.recurrent import Recurrent as Recurrent
+from .networks.recurrent import TabularRecurrent as TabularRecurrent
 from .networks.resnet12 import ResNet12 as ResNet12
 from .presets import InputError as InputError
 from .reports.dashboard import Dashboard as Dashboard

@@ -1,95 +1,128 @@
-"""Choose the head of `fewshot predict` on Mini-ImageNet's validation classes, or score the default on test.
+"""Set the head of `fewshot.Classifier` beside tuned logistic regression, and measure how it tells strangers.
 
-Each head's sharpness is tuned for the query loss, since a printed confidence should be a probability.
+The regression is class-balanced, and gets the best of five settings for each domain and size of task, as judged on
+the very queries that are scored. No user could tune it so well.
 """
 
 import argparse
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from tqdm import tqdm
+from own_data import domains
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import fewshot
-from datamodules import ClassTasks, Draws, EpisodeSize, Split
-from datamodules.storage.images import ImageFormat, class_folders
-from datamodules.storage.items import ArrayItems
-from fewshot import interval
+from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE
 from fewshot.networks.pretrained import DEFAULT_BACKBONE
-from fewshot.serving.adapted import untrained_learner
+from fewshot.serving.encoders import ImageEncoder, TextEncoder
+from fewshot.serving.head import Head
+from fewshot.serving.held_out import familiarity
 
-RAW = torch.nn.Identity()
-RIDGES = [{"regulariser": r, "scale": s} for r in (0.1, 0.3, 1.0) for s in (14, 20, 28, 40)]
-HEADS: list[tuple[Any, list[dict[str, Any]]]] = [
-    (fewshot.ProtoNet, [{"temperature": t} for t in (0.05, 0.07, 0.1, 0.14)]),
-    (fewshot.MatchingNetwork, [{"temperature": t} for t in (0.03, 0.05, 0.07)]),
-    (fewshot.Logistic, [{"regulariser": r} for r in (1e-6, 1e-8)]),
-    (fewshot.Ridge, RIDGES),
-]
-# The support examples of each class.
-SIZES = {"5-way 1-shot": [1] * 5, "5-way 5-shot": [5] * 5, "1, 2, 5, 10 and 20 shots": [1, 2, 5, 10, 20]}
+SHOTS = {"1": [1], "2": [2], "5": [5], "15": [15], "1 to 20": [2, 20, 1, 10, 5]}
+REGRESSIONS = [LogisticRegression(C=C, class_weight="balanced") for C in (1, 30, 1000)]
+REGRESSIONS += [make_pipeline(StandardScaler(), LogisticRegression(C=C, class_weight="balanced")) for C in (0.003, 1)]
+
+
+def embedded(name: str, root: Path, cache: Path) -> tuple[torch.Tensor, np.ndarray]:
+    if not (file := cache / f"{name}.npz").exists():
+        backbone, load = (domains.VALIDATION | domains.TEST)[name]
+        inputs, labels = load(root)
+        text = isinstance(inputs[0], str)
+        encoder = (
+            TextEncoder(backbone or DEFAULT_TEXT_BACKBONE)
+            if text
+            else ImageEncoder.published(backbone or DEFAULT_BACKBONE)
+        )
+        cache.mkdir(parents=True, exist_ok=True)
+        np.savez(file, x=encoder.embed(list(map(encoder.read, inputs))).numpy(), y=labels)
+    stored = np.load(file)
+    return torch.from_numpy(stored["x"]), np.unique(stored["y"], return_inverse=True)[1]
+
+
+def tasks(y: np.ndarray, ways: int, shots: list[int], count: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """The rows and labels of a support set, and of up to 20 queries of each of its classes."""
+    chance, fewest = np.random.default_rng(0), np.bincount(y).min()
+    for _ in range(count):
+        sizes = chance.permutation(np.resize(shots, ways)).clip(max=fewest - 4)
+        members = [chance.permutation(np.flatnonzero(y == label)) for label in chance.permutation(y.max() + 1)[:ways]]
+        queries = min(20, fewest - sizes.max())
+        yield (
+            np.concatenate([rows[:size] for rows, size in zip(members, sizes, strict=True)]),
+            np.repeat(range(ways), sizes),
+            np.concatenate([rows[-queries:] for rows in members]),
+            np.repeat(range(ways), queries),
+        )
+
+
+def compare(x: torch.Tensor, y: np.ndarray, ways: int, shots: list[int]) -> tuple[float, float, float]:
+    """Our accuracy, the best regression's, and the mean gap between our confidence and accuracy over ten bins."""
+    confidence, right, theirs = [], [], []
+    for support, labels, queries, truth in tasks(y, ways, shots, max(3, 160 // ways)):
+        chances = Head(x[support], torch.from_numpy(labels))(x[queries]).softmax(1).numpy()
+        confidence, right = [*confidence, *chances.max(1)], [*right, *(chances.argmax(1) == truth)]
+        theirs.append([model.fit(x[support].numpy(), labels).score(x[queries].numpy(), truth) for model in REGRESSIONS])
+    gaps = np.bincount((np.array(confidence) * 10).astype(int).clip(max=9), np.array(confidence) - right)
+    return np.mean(right), np.mean(theirs, 0).max(), np.abs(gaps).sum() / len(right)
+
+
+def strangers(x: torch.Tensor, y: np.ndarray) -> str:
+    """Half the classes are known, by five examples each."""
+    scores = []
+    for support, _, queries, _ in tasks(y, (y.max() + 1) // 2, [5], 20):
+        members, others = (familiarity(x[rows], x[support]) for rows in (queries, ~np.isin(y, y[support])))
+        least = np.quantile(familiarity(x[support], x[support], torch.arange(len(support))), 0.05, method="weibull")
+        auroc = roc_auc_score([1] * len(members) + [0] * len(others), torch.cat([members, others]))
+        scores.append([auroc, *((part < least).float().mean() for part in (members, others))])
+    return "{:.2f} | {:.1%} | {:.0%}".format(*np.mean(scores, 0))
+
+
+def out_of_scope(root: Path) -> str:
+    classifier = fewshot.Classifier(reject=0.05).fit(
+        *domains.some(zip(*domains.clinc(root, "train"), strict=True), 150, 10)
+    )
+    members, others = (classifier.familiarity(domains.clinc(root, split)[0]) for split in ("test", "oos_test"))
+    auroc = roc_auc_score([1] * len(members) + [0] * len(others), [*members, *others])
+    return "{:.2f} | {:.1%} | {:.0%}".format(
+        auroc, *((x < classifier.least_familiarity()).mean() for x in (members, others))
+    )
 
 
 @torch.no_grad()
-def embedded(root: Path, split: Split, images: int, network: Any) -> ClassTasks:
-    """The first images of each class, read and embedded as `predict` does it."""
-    read, classes = ImageFormat(network.size).read, class_folders(root / split)
-    batches = (torch.from_numpy(np.stack([read(p) for p in paths[:images]])) / 255 for paths in classes.values())
-    features = torch.cat([network(x) for x in tqdm(batches, split, len(classes), leave=False)])
-    rows = {name: np.arange(i * images, (i + 1) * images) for i, name in enumerate(classes)}
-    return ClassTasks(ArrayItems(features), rows, "")
-
-
-@torch.no_grad()
-def measure(learner: fewshot.MetaLearner, tasks: ClassTasks, shots: list[int], episodes: int) -> dict[str, float]:
-    batch = tasks.draw(Draws(0, "heads", range(episodes)), EpisodeSize(len(shots), max(shots), 15))
-    outputs = []
-    for x, y, queries, _ in zip(*batch, strict=True):
-        kept = torch.cat([(y == label).nonzero()[:count, 0] for label, count in enumerate(shots)])
-        outputs.append(learner.adapt_embedded(x[kept], y[kept])(queries))
-    logits = torch.stack(outputs)
-    confidence, predicted = logits.softmax(2).max(2)
-    right = (predicted == batch.query_y).double()
-    loss = torch.nn.functional.cross_entropy(logits.mT, batch.query_y).item()
-    return interval(right.mean(1)) | {
-        "loss": loss,
-        "ece": calibration_error(confidence.flatten(), right.flatten()),
-    }
-
-
-def calibration_error(confidence: Tensor, right: Tensor) -> float:
-    """The mean gap between confidence and accuracy, over 15 bins of equal width."""
-    bins = (confidence * 15).long().clamp(max=14)
-    return bins.bincount(confidence - right).abs().sum().item() / len(right)
-
-
-def show(name: str, scores: list[dict[str, float]]) -> None:
-    cells = (f"{100 * s['mean']:.1f} ± {100 * s['ci95']:.1f}, loss {s['loss']:.3f}, ECE {s['ece']:.3f}" for s in scores)
-    print(f"| {name} | {' | '.join(cells)} |")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path, help="Mini-ImageNet as {val,test}/<class>/ folders.")
-    parser.add_argument("--test", action="store_true", help="Score the present default on test classes.")
-    parser.add_argument("--images", type=int, default=40, help="Images of each class.")
-    parser.add_argument("--episodes", type=int, default=600)
+    parser.add_argument("root", type=Path, help="A folder with omniglot/, mini-imagenet/, banking77/ and clinc150/.")
+    parser.add_argument("--test", action="store_true", help="The domains that no setting was chosen on.")
+    parser.add_argument("--cache", type=Path, default=Path("runs/features"), help="Where features are kept.")
     options = parser.parse_args()
-    default = untrained_learner(DEFAULT_BACKBONE)
-    tasks = embedded(options.root, "test" if options.test else "val", options.images, default.network)
-    print("| Head |", " | ".join(SIZES), "|")
-
-    def scores(learner: fewshot.MetaLearner, episodes: int = options.episodes) -> list[dict[str, float]]:
-        return [measure(learner, tasks, shots, episodes) for shots in SIZES.values()]
-
+    warnings.simplefilter("ignore")
+    features = {
+        name: embedded(name, options.root, options.cache)
+        for name in (domains.TEST if options.test else domains.VALIDATION)
+    }
+    print("| Domain | Classes |", " | ".join(f"{name} shot(s)" for name in SHOTS), "| Worst gap |")
+    errors = []
+    for name, (x, y) in features.items():
+        found = 100 * np.array(
+            [[compare(x, y, ways, shots) for ways in (2, 5, y.max() + 1)] for shots in SHOTS.values()]
+        )
+        cells = (f"{ours:.1f} ({ours - theirs:+.1f})" for ours, theirs, _ in found.mean(1))
+        print(
+            f"| {name} | {y.max() + 1} | {' | '.join(cells)} | {(found[..., 0] - found[..., 1]).min():+.1f} |",
+            flush=True,
+        )
+        errors.append(found[..., 2].mean(1) / 100)
+    print("| Calibration error | |", " | ".join(f"{error:.3f}" for error in np.mean(errors, 0)), "| |")
+    print("\n| Strangers | AUROC | Members rejected | Strangers rejected |")
+    for name, (x, y) in features.items():
+        print(f"| {name} | {strangers(x, y)} |")
     if options.test:
-        return show("default", scores(default))
-    for method, candidates in HEADS:
-        learners = [method(RAW, **settings) for settings in candidates]
-        best = np.argmin([sum(score["loss"] for score in scores(learner, 100)) for learner in learners])
-        show(f"{method.__name__} {candidates[best]}", scores(learners[best]))
+        print(f"| CLINC150's out-of-scope queries, 10 shots | {out_of_scope(options.root)} |")
 
 
 if __name__ == "__main__":

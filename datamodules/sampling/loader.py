@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,38 +26,57 @@ from datamodules.storage.items import Items
 
 
 @dataclass(eq=False)
-class EpisodeLoader:
-    """Batch b holds episodes b·batch_size onwards, of which this rank draws one contiguous slice.
+class Loader:
+    """Batch b holds tasks b·batch_size onwards, of which this rank draws one contiguous slice.
 
     It is no `DataLoader`, so Lightning adds no distributed sampler, which would pad evaluation
-    with repeated episodes. A rank's slice of the last evaluation batch may be empty instead.
+    with repeated tasks. A rank's slice of the last evaluation batch may be empty instead.
 
     Attributes:
-        episodes: How many episodes one pass yields, over all ranks.
+        episodes: How many tasks one pass yields, over all ranks.
         first_batch: Where a pass starts, asked as it starts. This is all that resuming needs.
-        shapes: The rule of episodes that vary in shape. Each batch is then a `MixedBatch`.
     """
 
-    tasks: Tasks
-    size: EpisodeSize
     seed: int
     split: Split
     batch_size: int
     episodes: int
-    objective: str
+    _: KW_ONLY
     rank: int = 0
     world_size: int = 1
-    num_workers: int = 0
     first_batch: Callable[[], int] = int
-    shapes: Shapes | None = None
 
     def __len__(self) -> int:
         return -(-self.episodes // self.batch_size)
 
-    def __getitem__(self, number: int) -> Any:
+    def share(self, number: int) -> tuple[range, int]:
+        """This rank's tasks of a batch, and the number over all ranks."""
         start = number * self.batch_size
         total = self.batch_size if self.split == "train" else min(self.batch_size, self.episodes - start)
-        indices = range(*(start + total * r // self.world_size for r in (self.rank, self.rank + 1)))
+        return range(*(start + total * r // self.world_size for r in (self.rank, self.rank + 1))), total
+
+    def __getitem__(self, number: int) -> Any:
+        raise NotImplementedError
+
+    def numbers(self) -> range:
+        return range(first := self.first_batch(), first + len(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from map(self.__getitem__, self.numbers())
+
+
+@dataclass(eq=False)
+class EpisodeLoader(Loader):
+    """With `shapes`, the rule of episodes that vary in shape, each batch is a `MixedBatch`."""
+
+    tasks: Tasks
+    size: EpisodeSize
+    objective: str
+    shapes: Shapes | None = None
+    num_workers: int = 0
+
+    def __getitem__(self, number: int) -> Any:
+        indices, total = self.share(number)
         if not indices:
             return Batch(Episode(*[torch.empty(0)] * 4), indices, [], self.size.ways, total, self.objective)
         tasks, items = self._by_row or (self.tasks, None)
@@ -83,8 +102,7 @@ class EpisodeLoader:
         return None if self.split == "train" else self.tasks.by_row()
 
     def __iter__(self) -> Iterator[Batch]:
-        first = self.first_batch()
-        numbers = range(first, first + len(self))
+        numbers = self.numbers()
         if not self.num_workers or self._by_row:
             yield from map(self.__getitem__, numbers)
             return

@@ -32,7 +32,7 @@ class Draws:
 
     def __init__(self, seed: int, stream: str, indices: Sequence[int]) -> None:
         digest = hashlib.sha256(f"{seed}/{stream}".encode()).digest()
-        self.seed = seed
+        self.seed, self.stream = seed, stream
         self.indices = np.array(indices, dtype=np.int64)
         self._keys = _mix(self.indices.astype(np.uint64) * _GOLDEN + np.frombuffer(digest, "<u8")[0])
         self._used = 0
@@ -44,6 +44,10 @@ class Draws:
     def seeds(self) -> list[int]:
         """A 63-bit seed for each index, for code that needs a generator of its own."""
         return (self._keys >> np.uint64(1)).tolist()
+
+    def fork(self, name: object) -> "Draws":
+        """Other streams for the same indices, which do not depend on what these have given."""
+        return Draws(self.seed, f"{self.stream}/{name}", self.indices.tolist())
 
     def uniform(self, *shape: int) -> NDArray[np.float64]:
         """Values in [0, 1), of shape (indices, *shape)."""

@@ -16,11 +16,11 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import datamodules
 import fewshot
-from datamodules import EpisodicDataModule, InputError
+from datamodules import InputError, TaskStream
 from fewshot.cli.arguments import mistyped, option_names
 from fewshot.cli.progress import StepProgress
 from fewshot.cli.untyped import Untyped, config_of, import_path, value_of
-from fewshot.learners.base import MetaLearner
+from fewshot.learners.learner import Learner
 from fewshot.recipes.building import flatten, resolve, with_defaults
 from fewshot.recipes.recording import class_path
 from fewshot.runs.folder import Config
@@ -46,8 +46,8 @@ class Command(LightningCLI):
         _import_classes(flatten(base) | self._given)
         untyped = Untyped([*(["--config", json.dumps(base)] if base else []), *options])
         super().__init__(
-            MetaLearner,
-            EpisodicDataModule,
+            Learner,
+            TaskStream,
             subclass_mode_model=True,
             subclass_mode_data=True,
             trainer_defaults=TRAINER_DEFAULTS,

@@ -26,8 +26,8 @@ class Announcer(Callback):
             tasks = f"{together} tasks at a time" if together > 1 else "a loop over tasks"
             graphed = learner.plan.device == "cuda" and learner.plan.mode != "eager"
             self._say(trainer, f"Plan: {tasks}, {learner.plan.mode}{' as a CUDA graph' * graphed}.")
-            if kept := len(learner.kept.layers):
-                self._say(trainer, f"{kept} batch-norm layer(s) keep their statistics; see --model.keep_statistics.")
+            for remark in learner.remarks():
+                self._say(trainer, remark)
 
     def _say(self, trainer: Trainer, text: str) -> None:
         if trainer.is_global_zero:
@@ -85,7 +85,11 @@ class StepProgress(ProgressBar):
 
     def _show_metrics(self, trainer: Trainer) -> None:
         metrics = trainer.callback_metrics
-        shown = [n for n in metrics if n == "train/loss" or (n.startswith("val/") and not n.endswith("_before"))]
+        shown = [
+            n
+            for n in metrics
+            if n in ("train/loss", "train/return") or (n.startswith("val/") and not n.endswith("_before"))
+        ]
         self._bar.set_postfix({name: float(metrics[name]) for name in shown}, refresh=False)
 
     def teardown(self, *_: Any, **__: Any) -> None:

@@ -1,4 +1,4 @@
-"""Introducing a learner to its data, and finding out before the first step if they do not suit each other."""
+"""Finding out before the first step if a learner and its data do not suit each other."""
 
 import warnings
 from contextlib import suppress
@@ -11,35 +11,14 @@ from torch.nn.parameter import is_lazy
 from datamodules import ClassTasks, Episode, EpisodicDataModule, InputError, Split
 from datamodules.sampling.loader import require_every_class
 from datamodules.sampling.nested import tensors
-from fewshot.adaptation.normalisation import pretrained_norms, require_running_statistics
+from fewshot.adaptation.normalisation import require_running_statistics
 from fewshot.adaptation.objectives import objective_named
 from fewshot.adaptation.task import running
 from fewshot.execution.probing import on_either, probing
 from fewshot.learners.footprint import check_memory
 from fewshot.recipes.blame import is_stock
-from fewshot.training.checkpoints import forget_altered_network
 from fewshot.training.evaluation import no_graph
 from fewshot.training.leaks import LeakError, Seen
-
-
-def prepare(learner: Any, data: EpisodicDataModule | None, stage: str) -> None:
-    """Have a `MetaLearner` take note of what it is about to train, and on what."""
-    if stage == "fit":
-        forget_altered_network(learner)
-        if learner.history.pretrained_norms is None:
-            learner.history.pretrained_norms = pretrained_norms(learner.network)
-        if data:
-            learner.preprocessing, learner.history.objective = data.preprocessing(), data.objective
-            learner.history.seen.add(Seen.of(data))
-    else:
-        keep_preprocessing(learner.preprocessing, data)
-    learner.settle_statistics()
-
-
-def keep_preprocessing(trained: dict[str, Any] | None, data: Any) -> None:
-    """Have data of the kind that a learner was trained on prepared as it was then, rather than measured anew."""
-    if trained and isinstance(data, EpisodicDataModule) and data.stated_preprocessing().items() <= trained.items():
-        data.adopt(trained)
 
 
 def check_pairing(learner: Any, data: EpisodicDataModule, stage: str) -> None:

@@ -45,6 +45,9 @@ table-reptile: {model: {inner_lr: 0.03, inner_steps: 5, eval_inner_steps: 10, lr
 table-protonet: {model: {temperature: 8.0}}
 table-matching:
 table-ridge:
+table-mixed:
+  data: {tasks_per_step: 16}
+  model: {network: {hidden: [16], outputs: 4, activation: tanh}, lr: 0.02}
 table-logistic:
 table-simpleshot: {data: {supervised_batch: 32}}
 table-incontext: {model: {lr: 0.001, warmup: 0.05}}

@@ -29,3 +29,5 @@ method/simpleshot:
   about: "Supervised training, then the nearest class mean (baseline)"
   model: {class_path: fewshot.SimpleShot}
   data: {supervised_batch: 64, tasks_per_step: 1}
+method/rl2: {about: "RL²: a recurrent policy that learns as it plays", model: {class_path: fewshot.RL2}}
+method/mixed: {about: A mixed-effects model with learned features (regression), model: {class_path: fewshot.MixedEffects}}

@@ -5,8 +5,8 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from datamodules import EpisodicDataModule
-from fewshot.learners.base import MetaLearner
+from datamodules import TaskStream
+from fewshot.learners.learner import Learner
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import describe
 
@@ -31,9 +31,7 @@ class Dashboard(Callback):
             if not isinstance(logger, TensorBoardLogger):
                 logger.log_hyperparams(shown)
         names = ["val/loss", "train/loss"]
-        if isinstance(learner, MetaLearner) and isinstance(
-            data := getattr(trainer, "datamodule", None), EpisodicDataModule
-        ):
+        if isinstance(learner, Learner) and isinstance(data := getattr(trainer, "datamodule", None), TaskStream):
             names += [f"val/{name}" for name in learner.ranking(data)[1]]
         for writer in _writers(trainer):
             for summary in hparams(shown, dict.fromkeys(names, 0)):
@@ -41,10 +39,10 @@ class Dashboard(Callback):
 
     def on_validation_end(self, trainer: Trainer, learner: LightningModule) -> None:
         data, writers = getattr(trainer, "datamodule", None), _writers(trainer)
-        if writers and not trainer.sanity_checking and isinstance(data, EpisodicDataModule):
+        if writers and not trainer.sanity_checking and isinstance(data, TaskStream):
             from fewshot.reports.figures import evaluation_figures  # matplotlib is slow to import.
 
-            assert isinstance(learner, MetaLearner)
+            assert isinstance(learner, Learner)
             for name, figure in evaluation_figures(learner, data, "val").items():
                 for writer in writers:
                     writer.add_figure(f"val/{name}", figure, trainer.global_step, close=False)

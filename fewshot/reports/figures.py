@@ -1,7 +1,9 @@
 """Figures of an evaluation. They use no global matplotlib state, and so need no display."""
 
+from functools import singledispatch
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from datamodules import Episode, EpisodicDataModule, Split
+from datamodules import Episode, EpisodicDataModule, Split, TaskFamily, TaskStream
 from datamodules.storage.files import atomic_write
+from fewshot.adaptation.rollouts import Rollouts
 from fewshot.adaptation.task import running
 from fewshot.execution.probing import probing
 from fewshot.learners.base import MetaLearner
 from fewshot.learners.inner_loop import last
+from fewshot.learners.learner import Learner
 from fewshot.training.evaluation import no_graph
 from fewshot.training.scores import Scores, interval, median
 
@@ -32,11 +36,32 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=150, metadata={"Creator": SIGNATURE.decode()})
 
 
-def evaluation_figures(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> dict[str, Figure]:
+def evaluation_figures(learner: Learner, data: TaskStream, split: Split) -> dict[str, Figure]:
     """Whichever figures suit the learner's latest scores and this data, by name."""
+    scores = learner.scores
+    curve = {"adaptation": adaptation_curve(scores)} if scores and len(scores.steps) > 1 else {}
+    return curve | task_figures(data, learner, split)
+
+
+@singledispatch
+def task_figures(data: TaskStream, learner: Any, split: Split) -> dict[str, Figure]:
+    """Of the split's first tasks."""
+    return {}
+
+
+@task_figures.register
+def _of_environments(data: TaskFamily, learner: Any, split: Split) -> dict[str, Figure]:
+    # One step is no path, and nor is a jump between numbered states.
+    tasks = data.environments(split, range(4)).to(*learner.placement)
+    with no_graph():
+        before, after = learner.before_and_after(tasks, data.rollouts)
+    wanders = data.horizon > 1 and bool((before.observations % 1).any())
+    return {"paths": paths(before, after, tasks.goals)} if wanders else {}
+
+
+@task_figures.register
+def _of_episodes(data: EpisodicDataModule, learner: Any, split: Split) -> dict[str, Figure]:
     figures = {}
-    if learner.scores and len(learner.scores.steps) > 1:
-        figures["adaptation"] = adaptation_curve(learner.scores)
     device, dtype = learner.placement
     with no_graph(), probing(learner), running(device, objective=data.objective):
         x, y, queries, _ = episode = data.episode(split, 0).to(device, dtype)
@@ -64,7 +89,7 @@ def adaptation_curve(scores: Scores) -> Figure:
         axes.fill_between(scores.steps, mean - half, mean + half, alpha=0.25)
         if name == "loss":
             axes.plot(scores.steps, [median(column) for column in table.T], "--", label="median")
-        axes.set(xlabel="adaptation step", ylabel=f"query {name}")
+        axes.set(xlabel="adaptation step", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend(frameon=False)
     return figure
@@ -108,6 +133,23 @@ def episode_images(episode: Episode, logits: Tensor) -> Figure:
             axes.imshow(image.permute(1, 2, 0).clamp(0, 1).float(), cmap="gray_r", vmin=0, vmax=1)
             axes.set_title(title, color=colour, fontsize=9)
             axes.set(xticks=[], yticks=[])
+    return figure
+
+
+def paths(before: Rollouts, after: Rollouts, goals: Tensor | None) -> Figure:
+    """Each task's rollouts, in the first two numbers of the observation, or in the only one against time."""
+    tasks, plane = len(before.weights), before.observations.shape[3] > 1
+    figure = Figure(figsize=(3 * tasks, 3.3), layout="constrained")
+    for task, axes in enumerate(figure.subplots(1, tasks, sharex=True, sharey=True)):
+        for played, colour, label in ((before, COLOURS[1], "before adapting"), (after, COLOURS[0], "after adapting")):
+            for i, alive in enumerate(played.weights[task, :_MOST_SHOWN] > 0):
+                path = torch.cat([played.observations[task, i, alive][:1], played.after[task, i, alive]]).cpu()
+                axes.plot(*path.T[:2], color=colour, linewidth=0.8, alpha=0.7, label=None if i else label)
+        if goals is not None:
+            axes.plot(*goals[task], "*", color="black", markersize=11, label="goal")
+        axes.set(xlabel="observation 1" if plane else "step", title=f"task {task}")
+    figure.axes[0].set_ylabel("observation 2" if plane else "observation")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

@@ -10,10 +10,9 @@ from datamodules import InputError
 from datamodules.storage.files import atomic_write
 from fewshot.recipes.building import flatten, with_defaults
 from fewshot.runs.folder import MAY_CHANGE
+from fewshot.training.scores import STANDARD
 
 RESULT_FORMAT = 2
-#: The definition of a metric that is the built-in objective's.
-STANDARD = "standard"
 #: What every result file holds.
 SIGNATURE = rb'(?s)\A\{\s*"format": \d+,.*"per_episode"'
 _FRACTIONS = {"accuracy", "f1", "miou"}
@@ -92,7 +91,7 @@ def method_name(result: Result) -> str:
 
 def task_name(result: Result) -> str:
     """Such as `5-way 1-shot`, or `5–20-way 1–10-shot, imbalanced (2)`."""
-    sizes = ((result["ways"], "way"), (result["shots"], "shot"))
+    sizes = ((result["ways"], "way"), (result["shots"], result.get("shot_unit", "shot")))
     words = (f"{'–'.join(map(str, n)) if isinstance(n, list) else n}-{unit}" for n, unit in sizes if n)
     imbalance = result["query_imbalance"]
     return (" ".join(words) or "Meta-Dataset episodes") + (f", imbalanced ({imbalance:g})" if imbalance else "")

@@ -7,17 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from lightning import Trainer
 
-from datamodules import Draws, EpisodicDataModule, InputError, Split
+from datamodules import InputError, Split, TaskStream
 from datamodules.storage.digests import digest_of
-from fewshot.adaptation.objectives import objective_named
-from fewshot.adaptation.task import running
-from fewshot.execution.probing import on_either, probing
-from fewshot.learners.base import MetaLearner
+from fewshot.learners.learner import Learner
 from fewshot.recipes.building import assign, flatten
-from fewshot.reports.results import RESULT_FORMAT, STANDARD, Result, read_result, write_result
+from fewshot.reports.results import RESULT_FORMAT, Result, read_result, write_result
 from fewshot.runs import provenance
 from fewshot.runs.folder import MAY_CHANGE, names_lists
 from fewshot.runs.protocol import Changes, Protocol, prepare
@@ -92,24 +88,10 @@ def _source(protocol: Protocol) -> str | None:
     return "/".join(Path(root).absolute().parts[-2:]) if root and protocol.data.splitter else None
 
 
-def _describe_objective(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> Result:
-    """Two losses may share a name and a class. Their values on fixed, made-up predictions tell them apart."""
-    objective, (monitor, directions) = learner.objective or objective_named(data.objective), learner.ranking(data)
-
-    def define(episode: Any) -> dict[str, str]:
-        x, y, queries, targets = episode.to(*learner.placement)
-        like = learner.adapt(x, y)(queries)
-        made_up = torch.from_numpy(3 * Draws(0, "predictions", [0]).normal(*like.shape)[0]).to(like)
-        own, usual = learner.query_outcome(made_up, targets).metrics, {}
-        with suppress(InputError):  # A loss of the user's may take predictions that the standard one does not.
-            standard = objective_named(objective.name)
-            usual = {"loss": standard.loss(made_up, targets)} | standard.metrics(made_up, targets)
-        return {n: STANDARD if n in usual and x.isclose(usual[n]) else f"own ({x:.4g})" for n, x in own.items()}
-
-    with torch.no_grad(), probing(learner.eval()), running(learner.placement[0], objective=data.objective):
-        definitions = on_either(define, data.sample(split), lambda: data.episode(split, 0))
+def _describe_objective(learner: Learner, data: TaskStream, split: Split) -> Result:
+    (objective, definitions), (monitor, directions) = learner.definitions(data, split), learner.ranking(data)
     metrics = {name: {"better": directions.get(name), "definition": text} for name, text in definitions.items()}
-    return {"name": objective.name, "monitor": monitor, "metrics": metrics}
+    return {"name": objective, "monitor": monitor, "metrics": metrics}
 
 
 def _describe_run(run: StoredRun) -> Result:

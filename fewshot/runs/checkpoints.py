@@ -11,7 +11,7 @@ from torch import nn
 
 from datamodules import InputError
 from datamodules.storage.files import atomic_write
-from fewshot.learners.base import MetaLearner
+from fewshot.learners.learner import Learner
 from fewshot.training.checkpoints import Checkpoint, read_checkpoint
 
 
@@ -46,9 +46,7 @@ def find_checkpoint(path: str | Path, which: str = "best") -> Path:
     )
 
 
-def load(
-    path: str | Path, *, trust: Collection[str] = (), network: nn.Module | None = None, **changes: Any
-) -> MetaLearner:
+def load(path: str | Path, *, trust: Collection[str] = (), network: nn.Module | None = None, **changes: Any) -> Any:
     """The learner of a run folder's best checkpoint, or of a checkpoint file, on the CPU and ready to adapt.
 
     Args:
@@ -59,4 +57,4 @@ def load(
     """
     changes |= {} if network is None else {"network": network}
     trust = [trust] if isinstance(trust, str) else trust
-    return MetaLearner.load_from_checkpoint(find_checkpoint(path), trust=trust, **changes)
+    return Learner.load_from_checkpoint(find_checkpoint(path), trust=trust, **changes)

@@ -12,14 +12,13 @@ from lightning import Trainer, seed_everything
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from datamodules import EpisodicDataModule, ImageFolder, InputError
+from datamodules import ImageFolder, InputError, TaskStream
 from datamodules.base import Dimensions
 from fewshot import presets
 from fewshot.adaptation.normalisation import stored_norms
 from fewshot.execution.diagnosis import DivergedError
-from fewshot.learners.base import MetaLearner
 from fewshot.learners.footprint import WeightBudget, check_memory
-from fewshot.learners.pairing import keep_preprocessing, prepare
+from fewshot.learners.learner import Learner, keep_preprocessing
 from fewshot.recipes.building import build, flatten, weights_to_follow, with_defaults
 from fewshot.runs.checkpoints import AtomicCheckpointIO
 from fewshot.runs.folder import Config, RunFolder
@@ -79,7 +78,7 @@ class Run:
             say(remark)
         self.trainer: Trainer | None = None
 
-    def _build_data(self) -> EpisodicDataModule:
+    def _build_data(self) -> TaskStream:
         arguments = self.settings["data"].get("init_args", {})
         for path in (name for name in ("root", "classes") if isinstance(arguments.get(name), str)):
             arguments[path] = str(Path(arguments[path]).expanduser().absolute())
@@ -97,13 +96,13 @@ class Run:
         fill_sizes(self.settings["model"], data.dimensions())
         return data
 
-    def _source(self) -> EpisodicDataModule:
+    def _source(self) -> TaskStream:
         data = build(self.settings["data"])
         if self.stored:
             keep_preprocessing(self.stored["fewshot"]["preprocessing"], data)
         return data
 
-    def _check_image_size(self, data: EpisodicDataModule) -> None:
+    def _check_image_size(self, data: TaskStream) -> None:
         """Decoding a folder into large images takes long, so a task that cannot fit is refused first."""
         if isinstance(data, ImageFolder) and data.stated.size > _SMALL_IMAGE and not data.supervised_batch:
             shape, model = (
@@ -172,7 +171,7 @@ class Run:
         if not keeper.record.finished:
             raise Interrupted(f"Stopped and saved at step {trainer.global_step}. The same command resumes the run.")
 
-    def _learner(self) -> tuple[MetaLearner, RunRecord]:
+    def _learner(self) -> tuple[Learner, RunRecord]:
         seed_everything(self.settings["seed_everything"], verbose=False)
         with WeightBudget():
             learner = build(self.settings["model"])
@@ -201,7 +200,7 @@ class Run:
             "enable_checkpointing": True,
         }
 
-    def _start_from(self, stage: Stage, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
+    def _start_from(self, stage: Stage, trainer: Trainer, learner: Learner, record: RunRecord) -> None:
         """What can be refused is, before the wait: a copy starts from the untrained stage, and is checked."""
         trial, untrained = copy.deepcopy(learner), build(stage.settings["model"])
         for layer in stored_norms(untrained.network).values():
@@ -215,7 +214,7 @@ class Run:
             self.say(str(matched))
         seed_everything(self.settings["seed_everything"], verbose=False)  # Whether or not the stage ran.
 
-    def _check(self, trainer: Trainer, learner: MetaLearner, record: RunRecord) -> None:
+    def _check(self, trainer: Trainer, learner: Learner, record: RunRecord) -> None:
         data = self.data
         data.trainer = learner.trainer = trainer
         for stopper in trainer.early_stopping_callbacks:
@@ -223,7 +222,7 @@ class Run:
                 raise InputError(f"Nothing is logged as {stopper.monitor!r}. Monitor a name such as val/loss.")
             stopper._check_on_train_epoch_end = False  # Lightning takes an interval of 1 for 1.0, a whole epoch.
         data.setup("fit")
-        prepare(learner, data, "fit")
+        learner.prepare(data, "fit")
         if not self.stored:
             refuse_idle(learner, data, self._chosen())
         if "val" in data.splits("fit"):

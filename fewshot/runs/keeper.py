@@ -12,9 +12,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from fewshot.adaptation.task import running
-from fewshot.execution.probing import abridged, on_either, probing
-from fewshot.learners.base import MetaLearner
+from fewshot.learners.learner import Learner
 from fewshot.runs.folder import RunFolder
 from fewshot.runs.provenance import RunRecord
 from fewshot.runs.signals import REQUEUE, Interrupted, StopRequest, requeue_slurm_job
@@ -39,13 +37,13 @@ class RunKeeper(Checkpoint):
         self.stop = StopRequest()
         self.stop.listen(REQUEUE)  # At once, so that a warning during start-up is not fatal.
 
-    def on_train_start(self, trainer: Trainer, learner: LightningModule) -> None:
+    def on_train_start(self, trainer: Any, learner: Any) -> None:
         # Lightning has just installed its own handlers, and puts back the earlier ones when it ends.
         self.stop.listen(signal.SIGTERM, signal.SIGINT, REQUEUE)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         self._started = self._saved_at - self.record.seconds
         if self.record.first_loss is None:
-            self.record.first_loss = _loss_on_first_episode(trainer, learner)
+            self.record.first_loss = learner.trial_loss(trainer.datamodule)
         if trainer.is_global_zero:
             self.on_ready()
 
@@ -74,7 +72,7 @@ class RunKeeper(Checkpoint):
             trainer.should_stop = True
 
     def on_validation_end(self, trainer: Trainer, learner: LightningModule) -> None:
-        assert isinstance(learner, MetaLearner) and learner.scores
+        assert isinstance(learner, Learner) and learner.scores
         if trainer.sanity_checking:
             return
         monitor, directions = learner.ranking(trainer.datamodule)  # type: ignore[attr-defined]
@@ -89,9 +87,9 @@ class RunKeeper(Checkpoint):
         if merit(latest) > best:
             self._save(trainer, self.folder.best)
 
-    def on_train_end(self, trainer: Trainer, learner: LightningModule) -> None:
+    def on_train_end(self, trainer: Any, learner: Any) -> None:
         # Early stopping ends a run for good. A time limit ends only this job.
-        timers = (callback for callback in trainer.callbacks if isinstance(callback, Timer))  # type: ignore[attr-defined]
+        timers = (callback for callback in trainer.callbacks if isinstance(callback, Timer))
         out_of_time = trainer.strategy.broadcast(any((timer.time_remaining() or 0) <= 0 for timer in timers))
         stopped_early = bool(trainer.early_stopping_callbacks) and not out_of_time
         self.record.finished = trainer.global_step >= trainer.max_steps or stopped_early
@@ -99,7 +97,7 @@ class RunKeeper(Checkpoint):
         limit = _VAST * max(1, abs(self.record.first_loss or 0))
         validated = all(math.isfinite(entry["loss"]) for entry in self.record.validations[-1:])
         self.record.diverged = self.record.finished and not (
-            validated and _loss_on_first_episode(trainer, learner) < limit
+            validated and learner.trial_loss(trainer.datamodule) < limit
         )
         self._save(trainer, self.folder.last)
 
@@ -115,15 +113,6 @@ class RunKeeper(Checkpoint):
         checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | {"run": asdict(self.record)}
         checkpoint["callbacks"].pop("Timer", None)  # `max_time` is for each job.
         _mark_between_steps(checkpoint, trainer.global_step * trainer.accumulate_grad_batches)
-
-
-def _loss_on_first_episode(trainer: Any, learner: Any) -> float:
-    """Of a few of its examples, which is enough to tell a sound learner from one that has blown up."""
-    data = trainer.datamodule
-    ways = data.ways("train", 0)
-    with torch.no_grad(), probing(learner), running(learner.device, ways, objective=data.objective):
-        episode = data.episode("train", 0).to(*learner.placement)
-        return on_either(lambda e: learner.meta_loss(e).loss.item(), abridged(episode, ways), lambda: episode)
 
 
 def _mark_between_steps(checkpoint: dict[str, Any], batches: int) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from lightning import Trainer
 
-from datamodules import EpisodicDataModule, InputError
+from datamodules import InputError, TaskStream
 from datamodules.errors import require_at_least, require_at_most
-from fewshot.learners.base import MetaLearner
+from fewshot.learners.learner import Learner
 from fewshot.recipes.building import flatten
 from fewshot.runs.folder import Config
 
@@ -80,7 +80,7 @@ def _check_training_values(options: Config) -> None:
         )
 
 
-def refuse_idle(learner: MetaLearner, data: EpisodicDataModule, chosen: Collection[str]) -> None:
+def refuse_idle(learner: Learner, data: TaskStream, chosen: Collection[str]) -> None:
     """Refuse any option that the user has chosen, and that the learner, its network or the data declares idle."""
     owners = {"model": learner, "model.network": learner.network, "data": data}
     idle = flatten({prefix: getattr(owner, "idle_options", dict)() for prefix, owner in owners.items()})

@@ -7,15 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from datamodules import ClassTasks, EpisodicDataModule, InputError, Split
-from datamodules.sampling import nested
+from datamodules import ClassTasks, EpisodicDataModule, InputError, Split, TaskStream
 from datamodules.sampling.episode import SPLITS
 from fewshot.adaptation.normalisation import require_running_statistics
-from fewshot.adaptation.task import running
-from fewshot.execution.probing import probing
-from fewshot.learners.base import MetaLearner
+from fewshot.learners.learner import Learner
 from fewshot.recipes.building import assign, build, flatten
 from fewshot.runs.folder import Config, differences
 from fewshot.runs.options import refuse, refuse_idle
@@ -37,8 +32,8 @@ class Protocol:
         remarks: What the user should know of which classes are scored.
     """
 
-    learner: MetaLearner
-    data: EpisodicDataModule
+    learner: Any
+    data: Any
     settings: Config
     changes: Changes
     remarks: list[str]
@@ -81,16 +76,20 @@ def _root(settings: Config) -> Path | None:
     return Path(root).expanduser().resolve() if root else None
 
 
-def _data(learner: MetaLearner, settings: Config) -> EpisodicDataModule:
+def _data(learner: Learner, settings: Config) -> Any:
     data = build(settings["data"])
     data.adopt(learner.preprocessing)
+    learner.prepare(data, "test")
     return data
 
 
 def _take_other_source(run: StoredRun, protocol: Protocol, split: Split, typed: Collection[str]) -> None:
     """Data that is new to the learner needs no split. The run's own, in another place, keeps its split."""
     with suppress(InputError):
-        if protocol.data.load("train").fingerprint == run.checkpoint["fewshot"]["run"]["fingerprint"]:
+        if (
+            getattr(protocol.data, "load", protocol.data.tasks)("train").fingerprint
+            == run.checkpoint["fewshot"]["run"]["fingerprint"]
+        ):
             return
     seen, whole = protocol.learner.history.seen, _data(protocol.learner, protocol.settings)
     if whole.splitter and not _SPLITTING & {*typed, *(f"data.{name}" for name in whole.idle_options())}:
@@ -154,10 +153,5 @@ def _refuse_options_without_effect(run: StoredRun, protocol: Protocol, split: Sp
             )
 
 
-def _observe(learner: MetaLearner, data: EpisodicDataModule, split: Split) -> list[Any]:
-    episode = data.episode(split, 0).to(*learner.placement)
-    with torch.no_grad(), probing(learner), running(learner.placement[0], objective=data.objective):
-        predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
-        outcome = learner.query_outcome(predictions, episode.query_y)
-    values = nested.tensors((episode, predictions, dict(outcome.metrics)))
-    return [data.tasks(split).fingerprint, *(x.numpy().tobytes() for x in values)]
+def _observe(learner: Learner, data: TaskStream, split: Split) -> list[Any]:
+    return [data.tasks(split).fingerprint, *(x.numpy().tobytes() for x in learner.observe(data, split))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from datamodules import ClassTasks, EpisodicDataModule, Split
+from datamodules import ClassTasks, EpisodicDataModule, Split, TaskStream
 from datamodules.base import Dimensions
 from fewshot.recipes.building import resolve
 from fewshot.recipes.recording import Recipe
@@ -23,9 +23,10 @@ def _fill(arguments: dict[str, object], sizes: dict[str, object]) -> None:
     arguments |= {name: size for name, size in sizes.items() if arguments.get(name, 0) is None}
 
 
-def sizes_that_fit(data: EpisodicDataModule, arguments: dict[str, object], typed: Collection[str]) -> dict[str, int]:
+def sizes_that_fit(data: TaskStream, arguments: dict[str, object], typed: Collection[str]) -> dict[str, int]:
     """Lower values for those of the episode sizes that the user's data cannot fill, and that the user did not type."""
-    if data.splitter is None or data.sampling != "uniform":  # A benchmark's protocol is not to be bent.
+    # A benchmark's protocol is not to be bent.
+    if not (isinstance(data, EpisodicDataModule) and data.splitter and data.sampling == "uniform"):
         return {}
     splits: tuple[Split, ...] = ("train", "val", "test")
     classes = [tasks.classes for tasks in map(data.load, splits) if isinstance(tasks, ClassTasks) and tasks.classes]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from datamodules import InputError
-from fewshot.learners.base import MetaLearner
+from fewshot.learners.learner import Learner
 from fewshot.recipes.recording import class_path
 from fewshot.runs.checkpoints import find_checkpoint
 from fewshot.training.checkpoints import read_checkpoint
@@ -39,7 +39,7 @@ class Matched(NamedTuple):
         return " ".join([f"Copied {len(self.copied)} tensor(s).", *(f"{a}: {listed(b)}." for a, b in unmatched if b)])
 
 
-def init_from(learner: MetaLearner, source: str | Path | Mapping[str, Any]) -> Matched:
+def init_from(learner: Learner, source: str | Path | Mapping[str, Any]) -> Matched:
     """Copy whatever matches by name and shape into the learner's network, and say what did not.
 
     From one of this package's runs, the `head` is left out, because it belongs to that run's tasks. The learner
@@ -66,7 +66,7 @@ def init_from(learner: MetaLearner, source: str | Path | Mapping[str, Any]) -> M
             "Set --model.network to match."
         )
     learner.network.load_state_dict({key: tensors[theirs] for key, theirs in places.items()}, strict=False)
-    learner.settle_statistics()
+    learner.weights_replaced()
     if is_run:
         record = stored["fewshot"]
         learner.history.seen.add(Seen(**record["seen"]))
@@ -135,7 +135,7 @@ def _places(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> dict[st
     return max(options.values(), key=len, default={})
 
 
-def _require_same_architecture(checkpoint: Mapping[str, Any], learner: MetaLearner, source: object) -> None:
+def _require_same_architecture(checkpoint: Mapping[str, Any], learner: Learner, source: object) -> None:
     """Shapes alone would not tell a pooled network from a strided one."""
     theirs, network = checkpoint["fewshot"]["model"]["init_args"].get("network") or {}, learner.network
     if theirs.get("class_path") == class_path(type(network)):

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules import InputError
-from fewshot.learners.base import MetaLearner
-from fewshot.learners.inner_loop import InnerLoopLearner
+from fewshot.learners.learner import Learner
 from fewshot.recipes.building import check_stored, resolve, with_defaults
 from fewshot.recipes.recording import Recipe, class_path, constructor_parameters
 from fewshot.runs.checkpoints import find_checkpoint
@@ -22,6 +21,10 @@ from fewshot.training.leaks import Seen
 _WITH_THE_NETWORK = "network", "normalisation", "keep_statistics"
 # Nothing trains, so the number of training classes does not matter.
 _FOR_ANY_NETWORK = {"any_ways": True, "classes": 2}
+
+
+def _takes_steps(method: type) -> bool:
+    return "inner_steps" in constructor_parameters(method)
 
 
 class StoredRun:
@@ -62,10 +65,12 @@ class StoredRun:
         """
         trained = self.settings["model"]
         old, new = (resolve(path or trained["class_path"], None) for path in (None, method))
-        if new is old or not (isinstance(old, type) and isinstance(new, type) and issubclass(new, MetaLearner)):
+        if new is old or not (isinstance(old, type) and isinstance(new, type) and issubclass(new, Learner)):
             return self
+        if new.takes is not getattr(old, "takes", None):
+            raise InputError(f"{new.__name__} and {old.__name__} learn from different kinds of tasks.")
         shared = {k: copy.deepcopy(x) for k, x in trained["init_args"].items() if k in constructor_parameters(new)}
-        if issubclass(new, old) or issubclass(old, new) or all(issubclass(c, InnerLoopLearner) for c in (old, new)):
+        if issubclass(new, old) or issubclass(old, new) or all(map(_takes_steps, (old, new))):
             if not new.__module__.startswith("fewshot."):  # It may need options that only the command has.
                 return self
             with suppress(InputError):
@@ -89,7 +94,7 @@ class StoredRun:
         return lent
 
     def learner(self, model: Recipe) -> Any:
-        """The `MetaLearner` that `model` describes, with the run's weights."""
+        """The `Learner` that `model` describes, with the run's weights."""
         learner = restore(self.checkpoint, model, None, strict=not self.lender)
         stored, own = self.checkpoint["state_dict"], learner.state_dict()
         # A single number, such as a scale, is of use at its first value.

@@ -30,7 +30,8 @@ class Recipe(NamedTuple):
     fewest_steps: int
 
 
-RECIPES = {"text": Recipe(1.0, 1e-4, 10.0, 6, 32, 30), "image": Recipe(0.34, 5e-5, 10.0, 6, 16, 24)}
+# Chosen on the validation domains of scripts/own_data/domains.py.
+RECIPES = {"text": Recipe(0.5, 3e-4, 25.0, 4, 32, 20), "image": Recipe(0.67, 4e-5, 10.0, 4, 16, 16)}
 
 
 class Verdict(NamedTuple):

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from datamodules import Batch, MixedBatch
-from fewshot.execution.batching import MetaGradient, add_values, with_gradient
-from fewshot.execution.choice import choose_step
-from fewshot.execution.derivatives import check_second_order
-from fewshot.execution.diagnosis import DivergedError, explain
+from fewshot.execution.batching import Sums, add_values, with_gradient
+from fewshot.execution.diagnosis import DivergedError
 from fewshot.execution.plan import Plan
-from fewshot.execution.transduction import note_transduction
 from fewshot.training.reporting import PendingMetrics, report, sum_over_processes
 
 
@@ -21,27 +17,22 @@ class Fit:
     """Takes each batch's meta-gradient, stores the state that tasks return, follows the schedule, and logs.
 
     Attributes:
-        learner: A `MetaLearner`.
+        learner: A `Learner`.
         steps: The run's length.
-        gradient: Chosen and checked at the first step, and again whenever a setting changes.
         validation_plan: Chosen at the first validation.
     """
 
     def __init__(self, learner: Any) -> None:
         self.learner = learner
         self.steps = math.inf
-        self.gradient: MetaGradient | None = None
         self.validation_plan: Plan | None = None
-        self._resumed: Plan | None = learner.plan if learner.trainer.ckpt_path else None
         self._state: dict[str, Tensor] = {}
-        self._state_tasks = self._trained = 0
+        self._state_tasks, self._first = 0, True
         self._rate = 0.0
         self._unlogged = PendingMetrics()
-        learner.kept.hold()
         self.start_epoch()  # A resumed epoch does not start again.
 
     def start_epoch(self) -> None:
-        self.learner.kept.put_back()
         self._count_steps()
         self.learner.outer_loop.set_rates(self.learner.trainer, self.steps)
 
@@ -56,40 +47,28 @@ class Fit:
             left = (trainer.max_epochs - trainer.current_epoch) * each - done // trainer.accumulate_grad_batches
             self.steps = max(1, trainer.global_step + left)
 
-    def loss(self, batch: Batch | MixedBatch) -> Tensor:
+    def loss(self, batch: Any) -> Tensor:
         """The batch's mean objective, whose backward pass gives the meta-gradient."""
-        trainer, first = self.learner.trainer, self.gradient is None
-        for group in batch.groups:
-            group.drawn = group.episodes.to(*self.learner.placement)
+        trainer, first, self._first = self.learner.trainer, self._first, False
         self.learner.progress.fill_(trainer.global_step / self.steps)
-        if self.gradient is None or self.gradient.outdated:
-            self.gradient = self._choose(batch.groups[0], batch.variety)
-        gradients, metrics, state = self.gradient(batch)
+        (gradients, metrics, state), weights = self.sums(batch)
         # Looking costs a CPU nothing. A GPU would have to wait, and other processes must stop together.
         if (first or (self.learner.device.type == "cpu" and trainer.world_size == 1)) and not self._searching:
             size = torch.stack(torch._foreach_norm(gradients, 1)).sum().item()
             if math.isnan(size) or not math.isfinite(metrics["objective"]):
-                explain(self.learner, self.learner.training_outcome, batch, trainer.global_step + 1)
+                self.explain(batch, trainer.global_step + 1)
         self._state, self._state_tasks = add_values(self._state, state), self._state_tasks + batch.total
         self._unlogged.add(metrics, batch.total)
         # DDP averages over processes, which turns this into the mean over tasks however they are shared.
-        return with_gradient(metrics["objective"], trainer.world_size / batch.total, gradients, self.gradient.weights)
+        return with_gradient(metrics["objective"], trainer.world_size / batch.total, gradients, weights)
 
-    def _choose(self, batch: Batch, variety: float) -> MetaGradient:
-        learner, wishes, before = self.learner, self.learner.wishes(), self.gradient
-        if before and not wishes.compile and len(before.weights) == self._trained:
-            # A setting that has changed once may do so at every step, which no trace would repay.
-            return MetaGradient(learner, self.learner.training_outcome, before.plan._replace(mode="eager"))
-        check_second_order(learner, self.learner.training_outcome, batch)
-        earlier = (
-            self._resumed if not before and self._resumed and self._resumed.device == learner.device.type else None
-        )
-        steps = learner.trainer.max_steps * learner.trainer.accumulate_grad_batches
-        gradient = choose_step(learner, self.learner.training_outcome, batch, steps, wishes, earlier, variety)
-        self._trained, learner.plan, learner.history.objective = len(gradient.weights), gradient.plan, batch.objective
-        if not learner.supervised:
-            note_transduction(learner, batch.episodes.select(slice(1)), batch)
-        return gradient
+    def sums(self, batch: Any) -> tuple[Sums, list[Tensor]]:
+        """The gradients, metrics and state, summed over the batch's tasks, and what the gradients are by."""
+        raise NotImplementedError
+
+    def explain(self, batch: Any, step: int) -> None:
+        """Raise an error that says why this batch's gradient is not finite."""
+        raise DivergedError(step)
 
     @property
     def _searching(self) -> bool:

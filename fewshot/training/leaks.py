@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules import ClassTasks, EpisodicDataModule, InputError, Split
+from datamodules import ClassTasks, InputError, Split, TaskStream
 from datamodules.storage.digests import digest_of
 from datamodules.storage.names import composed
 
@@ -34,7 +34,7 @@ class Seen:
         self.examples = sorted({*self.examples, *other.examples})
 
     @classmethod
-    def of(cls, data: EpisodicDataModule, split: Split = "train") -> "Seen":
+    def of(cls, data: TaskStream, split: Split = "train") -> "Seen":
         if not isinstance(tasks := data.tasks(split), ClassTasks):
             return cls()
         samples = (rows[np.linspace(0, len(rows) - 1, _SAMPLED, dtype=int)] for rows in tasks.classes.values())
@@ -58,7 +58,7 @@ class Seen:
             found |= {name for name, count in votes.items() if name is not None and 2 * count > len(sums)}
         return found
 
-    def refuse(self, data: EpisodicDataModule, split: Split) -> None:
+    def refuse(self, data: TaskStream, split: Split) -> None:
         """Another split of a source, or an edit to it, can put training classes among the evaluation ones."""
         if not isinstance(tasks := data.tasks(split), ClassTasks):
             return
@@ -82,7 +82,7 @@ class LeakError(InputError):
     """An evaluation would include training classes."""
 
 
-def _sources(data: EpisodicDataModule, tasks: ClassTasks) -> list[str]:
+def _sources(data: TaskStream, tasks: ClassTasks) -> list[str]:
     root = getattr(data, "root", None)
     return [source for source in (tasks.digest, root and digest_of(os.fsencode(Path(root).resolve()))) if source]
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from datamodules import InputError
-from datamodules.base import STEPS_PER_EPOCH
 from datamodules.errors import require_at_least
+from datamodules.stream import STEPS_PER_EPOCH
 from fewshot.recipes.building import construct, resolve
 from fewshot.recipes.recording import constructor_parameters
 from fewshot.training.muon import Muon

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from datamodules import InputError
 
+#: The definition of a metric that is the built-in objective's.
+STANDARD = "standard"
 # A metric stands beside these in a result file or a log.
 _RESERVED = {
     *("format", "method", "preset", "model", "split", "episodes", "ways", "shots", "queries", "transductive", "data"),
     *("diverged", "curve", "per_episode", "checkpoint", "seed", "versions", "training", "objective", "loss", "lr"),
-    *("step", "steps", "seconds", "median_loss", "sampling", "query_imbalance", "network_of"),
+    *("step", "steps", "seconds", "median_loss", "sampling", "query_imbalance", "network_of", "shot_unit"),
 }
 
 

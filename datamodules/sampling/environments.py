@@ -1,0 +1,116 @@
+"""What a reinforcement-learning DataModule hands to a learner: several tasks, whose rollouts all step together."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from datamodules.sampling.loader import Loader
+from datamodules.sampling.randomness import Draws
+
+
+class Spaces(NamedTuple):
+    """An observation is a vector. An action is one of several or, with `bounds`, a vector within (low, high)."""
+
+    observations: int
+    actions: int
+    bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+
+    @property
+    def discrete(self) -> bool:
+        return self.bounds is None
+
+    def __str__(self) -> str:
+        actions = f"one of {self.actions} actions" if self.discrete else f"actions of {self.actions} number(s)"
+        return f"observations of {self.observations} number(s) and {actions}"
+
+
+class Transition(NamedTuple):
+    """One step of every (task, rollout). A `terminated` episode has no future; a `truncated` one was cut short."""
+
+    observation: Tensor
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+
+
+#: Yields the first observations and then, for each batch of actions that is sent, a `Transition`.
+Play = Generator[Any, Tensor, None]
+
+
+class Environments(ABC):
+    """The tasks that `draws` stands for, one for each of its indices.
+
+    Attributes:
+        horizon: The most steps of an episode.
+        goals: Where the tasks have one, a (tasks, 2) point to draw beside the first two observations.
+    """
+
+    spaces: Spaces
+    horizon: int
+    goals: Tensor | None = None
+
+    def __init__(self, draws: Draws) -> None:
+        self.draws, self.device, self.dtype = draws, torch.device("cpu"), torch.float32
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Self:
+        """Where to play, and in what precision."""
+        self.device, self.dtype = device, dtype
+        return self
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values).to(self.device, self.dtype)
+
+    @abstractmethod
+    def play(self, rollouts: int, chance: Draws) -> Play:
+        """One episode in each of `rollouts` copies of each task. Whatever follows an episode's end is ignored.
+
+        Draw all chance before the first step: how many steps are taken depends on the other tasks too.
+        """
+
+
+@dataclass
+class TaskBatch:
+    """This process's share of the tasks of one step.
+
+    Attributes:
+        family: Has `environments(split, indices)` and `rollouts`.
+        epoch: How many steps in a row have had these same tasks before.
+    """
+
+    family: Any
+    split: str
+    indices: range
+    total: int
+    epoch: int = 0
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def to(self, *_: Any, **__: Any) -> Self:
+        """Nothing has been drawn yet."""
+        return self
+
+    def chunks(self, size: int) -> Iterator[range]:
+        count = -(-len(self) // size)
+        return (self.indices[len(self) * i // count : len(self) * (i + 1) // count] for i in range(count))
+
+
+@dataclass(eq=False)
+class TaskLoader(Loader):
+    """Each step's tasks, which are `accumulation` batches, come `epochs` times in a row."""
+
+    family: Any
+    epochs: int = 1
+    accumulation: int = 1
+
+    def __getitem__(self, number: int) -> TaskBatch:
+        step, part = divmod(number, self.accumulation)
+        fresh, epoch = divmod(step, self.epochs)
+        return TaskBatch(self.family, self.split, *self.share(fresh * self.accumulation + part), epoch)

@@ -1,0 +1,75 @@
+"""Objectives whose derivatives estimate those of the expected return. Each gives a value for each task."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewshot.adaptation.rollouts import Rollouts
+
+Estimator = Literal["lvc", "dice"]
+_RIDGE = 1e-5
+
+
+def discounted(values: Tensor, factor: float) -> Tensor:
+    """At each step, the sum of that and the later values, each `factor` times the one before."""
+    total, reach = values, 1
+    while reach < values.shape[-1]:  # Each pass doubles how far ahead the sums reach.
+        total, reach = total + factor**reach * F.pad(total[..., reach:], (0, reach)), 2 * reach
+    return total
+
+
+def advantages(
+    rewards: Tensor, values: Tensor, next_values: Tensor, alive: Tensor, discount: float, trace: float
+) -> Tensor:
+    """Generalised advantage estimation (Schulman et al., 2016), with λ = `trace`."""
+    return discounted((rewards + discount * next_values - values) * alive, discount * trace)
+
+
+def linear_advantages(rollouts: Rollouts, horizon: int, discount: float, trace: float) -> Tensor:
+    """Against each task's own least-squares baseline, in the observation, its square and the time (Duan et al., 2016).
+
+    A truncated episode would have gone on, so the baseline stands for the rest of it.
+    """
+    time = torch.arange(rollouts.rewards.shape[2] + 1).to(rollouts.rewards)[:, None] / horizon
+    powers = torch.cat([time**0, time, time**2, time**3], 1)
+
+    def features(observations: Tensor, times: Tensor) -> Tensor:
+        return torch.cat([observations, observations.square(), times.expand(*observations.shape[:3], 4)], 3).flatten(
+            1, 2
+        )
+
+    x, after = features(rollouts.observations, powers[:-1]).double(), features(rollouts.after, powers[1:]).double()
+    weighted, targets = (x * rollouts.weights.flatten(1)[..., None]).mT, discounted(rollouts.rewards, discount)
+    gram = weighted @ x + _RIDGE * torch.eye(x.shape[2]).to(x)
+    fit = torch.linalg.solve_ex(gram, weighted @ targets.flatten(1)[..., None].double()).result
+    values, next_values = ((part @ fit).view_as(targets).to(targets) for part in (x, after))
+    alive = rollouts.weights > 0
+    return advantages(rollouts.rewards, values, next_values * ~rollouts.terminated, alive, discount, trace)
+
+
+def standardised(values: Tensor, weights: Tensor) -> Tensor:
+    """Within each task, so that none depends on which others share its batch."""
+    share = weights / weights.sum((1, 2), keepdim=True)
+    centred = values - (share * values).sum((1, 2), keepdim=True)
+    return centred / ((share * centred.square()).sum((1, 2), keepdim=True).sqrt() + 1e-6)
+
+
+def surrogate(log_ratios: Tensor, advantages: Tensor, estimator: Estimator) -> Tensor:
+    """Each step's term of an objective that may be differentiated twice, with ρ = π(a) / π_then(a).
+
+    The usual log π(a)·A has the right gradient, but its Hessian lacks ∇log π·∇log πᵀ·A, which credits the policy for
+    the rollouts that it adapts on. ρ·A has that term for each step (LVC: Rothfuss et al., 2019). Products of ρ along
+    the episode add those between steps, which makes every derivative exact, and noisier (DiCE: Foerster et al., 2018).
+    """
+    if estimator == "lvc":
+        return log_ratios.exp() * advantages
+    so_far = log_ratios.cumsum(2)
+    return (so_far.exp() - (so_far - log_ratios).exp()) * advantages
+
+
+def clipped(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """Each step's term of PPO's objective (Schulman et al., 2017)."""
+    ratios = log_ratios.exp()
+    return torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)

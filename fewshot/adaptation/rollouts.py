@@ -1,0 +1,100 @@
+"""Playing a policy in several tasks at once."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from datamodules import Draws, Environments, InputError
+from fewshot.adaptation.actions import actions_of
+
+# Finding out that every episode has ended makes a GPU wait.
+_LOOK_EVERY = 10
+
+
+class Moment(NamedTuple):
+    """What a policy may know at one step, for each (task, rollout). Before its first step, `action` is `None`.
+
+    Attributes:
+        alive: Whether the episode is still running. If not, the step will be ignored.
+        ended: Whether the last step ended an episode.
+    """
+
+    observation: Tensor
+    alive: Tensor
+    action: Tensor | None
+    reward: Tensor
+    ended: Tensor
+
+
+class Rollouts(NamedTuple):
+    """Each part is (tasks, rollouts, steps, …).
+
+    Attributes:
+        log_chances: Of the actions, under the policy that took them.
+        rewards: Zero once an episode has ended.
+        weights: 1 while an episode runs, and then 0.
+        after: The observation after each step.
+        terminated: Whether that has no future.
+        ended: Whether the episode was terminated or truncated there.
+    """
+
+    observations: Tensor
+    actions: Tensor
+    log_chances: Tensor
+    rewards: Tensor
+    weights: Tensor
+    after: Tensor
+    terminated: Tensor
+    ended: Tensor
+
+    @property
+    def returns(self) -> Tensor:
+        """Each task's mean, over its rollouts, of the undiscounted total."""
+        return self.rewards.sum(2).mean(1)
+
+
+@torch.no_grad()
+def roll_out(
+    tasks: Environments, policy: Callable[[Moment], Tensor], rollouts: int, chance: Draws, episodes: int = 1
+) -> Rollouts:
+    """Play `episodes` in a row in each rollout. `policy` gives the outputs that `actions_of` the spaces reads."""
+    actions, steps = actions_of(tasks.spaces), []
+    noise, chance = tasks.tensor(actions.noise(chance, episodes, tasks.horizon, rollouts)), chance.fork("environment")
+    action, reward = None, noise.new_zeros(len(tasks), rollouts)
+    ended = never = reward.bool()
+    for episode in noise.unbind(1):
+        play, alive = tasks.play(rollouts, chance), ~never
+        observation = next(play)
+        for step, luck in enumerate(episode.unbind(1), 1):
+            outputs = policy(Moment(observation, alive, action, reward, ended))
+            action = actions.sample(outputs, luck)
+            after, reward, terminated, truncated = play.send(actions.for_environment(action))
+            ended = terminated | truncated if step < tasks.horizon else ~never
+            steps.append((observation, action, outputs, reward, alive, after, terminated, ended))
+            observation, alive = after, alive & ~ended
+            if step % _LOOK_EVERY == 0 and not alive.any():
+                break
+    observations, taken, outputs, rewards, alive, after, *ends = (
+        torch.stack(part, 2) for part in zip(*steps, strict=True)
+    )
+    if not (observations.sum() + after.sum() + rewards.sum()).isfinite():
+        _blame_environment(tasks, alive, outputs, observations, torch.cat([after, rewards[..., None]], 3))
+        # What is left is a diverged policy's, or lies past an episode's end.
+        observations, after, taken = (x.nan_to_num(0, 0, 0) for x in (observations, after, taken))
+    log_chances, rewards = (x.masked_fill(~alive, 0) for x in (actions.log_chance(outputs, taken), rewards))
+    return Rollouts(
+        observations, taken, log_chances, rewards, alive.to(rewards.dtype), after, *(x & alive for x in ends)
+    )
+
+
+def _blame_environment(tasks: Environments, alive: Tensor, outputs: Tensor, before: Tensor, after: Tensor) -> None:
+    """Unless the policy was first to give what is not a number."""
+    diverged, shown, answered = (~x.isfinite().all(3) & alive for x in (outputs, before, after))
+    earlier = diverged.cumsum(2) > diverged.long()
+    for task, _, step in (~earlier & (shown | (answered & ~diverged))).nonzero()[:1].tolist():
+        raise InputError(
+            f"The environment gave an observation or a reward that is NaN or infinite, at step {step + 1} of "
+            f"{tasks.draws.stream} task {tasks.draws.indices[task]}. Mend the environment."
+        )

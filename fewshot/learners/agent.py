@@ -1,0 +1,44 @@
+"""An adapted policy, for a loop of the user's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from datamodules import Draws, Environments, InputError
+from datamodules.sources.from_gymnasium import Vectorised
+from fewshot.adaptation.actions import actions_of
+from fewshot.adaptation.rollouts import Moment
+
+
+class Agent:
+    """Takes an observation and gives an action, both as the environment has them."""
+
+    def __init__(self, task: Environments, policy: Callable[[Moment], Tensor], seed: int) -> None:
+        self._task, self._policy, self._actions = task, policy, actions_of(task.spaces)
+        self._chance = Draws(seed, "agent", [0])
+        self._action: Tensor | None = None
+
+    @torch.no_grad()
+    def __call__(self, observation: Any, reward: float = 0.0, ended: bool = False, *, greedy: bool = False) -> Any:
+        """The next action, which is drawn at random unless `greedy`.
+
+        Args:
+            reward: What the last action earned. A recurrent policy goes on learning from it.
+            ended: Whether that action ended an episode.
+        """
+        task = self._task
+        seen = task.tensor(task.flattened(observation) if isinstance(task, Vectorised) else observation).reshape(
+            1, 1, -1
+        )
+        if seen.numel() != task.spaces.observations or not seen.isfinite().all():
+            raise InputError(
+                f"The policy takes {task.spaces.observations} finite number(s), and got {observation!r:.80}."
+            )
+        alive, earned, over = (task.tensor([[float(x)]]) for x in (True, reward, ended))
+        outputs = self._policy(Moment(seen, alive.bool(), self._action, earned, over.bool()))
+        noise = task.tensor(self._actions.noise(self._chance, 1))
+        self._action = self._actions.likeliest(outputs) if greedy else self._actions.sample(outputs, noise)
+        action = self._actions.for_environment(self._action)[0].cpu().numpy()
+        return (task.native(action) if isinstance(task, Vectorised) else action)[0]

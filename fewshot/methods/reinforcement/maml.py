@@ -1,0 +1,187 @@
+"""MAML for policies."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from datamodules import Environments, Spaces
+from datamodules.errors import require_at_least, require_at_most, require_one_of
+from fewshot.adaptation.actions import Actions, actions_of
+from fewshot.adaptation.optimisers import Adam, InnerOptimiser, Stateless
+from fewshot.adaptation.per_task import PerTask
+from fewshot.adaptation.policy_gradients import Estimator, clipped, linear_advantages, standardised, surrogate
+from fewshot.adaptation.rollouts import Moment, Rollouts, roll_out
+from fewshot.adaptation.task import Outcome, Weights
+from fewshot.learners.inner_loop import MAX_STEPS, last
+from fewshot.learners.policy import PolicyLearner
+
+
+class Stage(NamedTuple):
+    """The rollouts of one policy of the inner loop. `credit` is each step's advantage, times its share of a mean."""
+
+    rollouts: Rollouts
+    credit: Tensor
+    share: Tensor
+    actions: Actions
+
+
+class PolicyMAML(PolicyLearner):
+    """Learns a policy from which a few policy-gradient steps master a new task.
+
+        θₖ₊₁ = θₖ + αₖ·∇Ĵ(θₖ; τₖ)          the inner step, on rollouts τₖ of θₖ, with Ĵ by LVC or DiCE
+        θ ← θ + β·∇_θ meanₖ PPO(θₖ; τₖ)     the outer step, over k ≥ 1 and through the inner gradients
+
+    Finn, Abbeel and Levine, 2017, with the outer step of Rothfuss et al., "ProMP: Proximal Meta-Policy Search", 2019.
+
+    Example:
+        >>> learner = fewshot.PolicyMAML(fewshot.Policy(2, 2, discrete=False))
+        >>> policy = learner.adapt(datamodules.Navigation().task("val", 0))
+        >>> policy([0.0, 0.0]).shape
+        (2,)
+
+    Args:
+        network: The policy, such as `Policy`.
+        inner_steps: Adaptation steps in training.
+        eval_inner_steps: Adaptation steps in evaluation, if they differ.
+        inner_lr: The size of the first step.
+        inner_decay: Each later step is this share of the one before.
+        inner_optimizer: The rule of an inner step.
+        estimator: `dice` has an exact second derivative. `lvc` drops its terms between steps, and is less noisy.
+        standardise: Bring each task's advantages to mean 0 and variance 1, so that the rewards' scale does not matter.
+        proximity: The penalty on the first policy's KL divergence from the one that played, in later epochs.
+    """
+
+    #: Whether inner gradients stay in the graph, so that the meta-gradient flows through them.
+    second_order: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        inner_steps: int = 1,
+        eval_inner_steps: int | None = None,
+        inner_lr: float = 0.1,
+        inner_decay: float = 1.0,
+        inner_optimizer: Literal["adam", "sgd"] = "sgd",
+        estimator: Estimator = "lvc",
+        standardise: bool = True,
+        proximity: float = 0.001,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, **kwargs)
+        require_at_least(1, inner_steps=inner_steps)
+        require_at_least(
+            0, eval_inner_steps=eval_inner_steps, inner_lr=inner_lr, inner_decay=inner_decay, proximity=proximity
+        )
+        require_at_most(MAX_STEPS, inner_steps=inner_steps, eval_inner_steps=eval_inner_steps)
+        require_one_of(("lvc", "dice"), estimator=estimator)
+        require_one_of(("adam", "sgd"), inner_optimizer=inner_optimizer)
+        self.inner_steps, self.eval_inner_steps, self.inner_optimizer = inner_steps, eval_inner_steps, inner_optimizer
+        self.inner_lr, self.inner_decay = inner_lr, inner_decay
+        self.estimator, self.standardise, self.proximity = estimator, standardise, proximity
+
+    def descend(
+        self, tasks: int, steps: int, stage_of: Callable[[int, Weights], Stage]
+    ) -> Iterator[tuple[Weights, Stage, Any]]:
+        """The inner loop: θ and each θₖ, copied for each task, with its rollouts and, in learning, their log ratios."""
+        weights = {name: w.expand(tasks, *w.shape) for name, w in self.network.named_parameters() if w.requires_grad}
+        optimiser, learning = self.inner_optimiser(), torch.is_grad_enabled()
+        state = optimiser.init(weights)
+        for step in range(steps):
+            stage = stage_of(step, weights)
+            with torch.enable_grad():
+                at = weights if learning else {name: w.detach().requires_grad_() for name, w in weights.items()}
+                log_ratios = self.log_ratios(at, stage)
+                loss = -surrogate(log_ratios, stage.credit, self.estimator).sum((1, 2))
+                # Tasks share no weight here, so the gradient of their sum holds each one's own.
+                found = torch.autograd.grad(
+                    loss.sum(),
+                    list(at.values()),
+                    None,
+                    learning,
+                    learning and self.second_order,
+                    materialize_grads=True,
+                )
+            yield weights, stage, log_ratios
+            weights, state = optimiser.update(weights, dict(zip(weights, found, strict=True)), loss, state)
+        stage = stage_of(steps, weights)
+        yield weights, stage, self.log_ratios(weights, stage) if learning else None
+
+    def inner_optimiser(self) -> InnerOptimiser:
+        """What turns gradients into steps."""
+        return Adam(self.update) if self.inner_optimizer == "adam" else Stateless(self.update)
+
+    def update(self, weights: Weights, gradients: Weights, step: int) -> Weights:
+        """The inner step: θ − α·g."""
+        rate = self.inner_lr * self.inner_decay**step
+        return {name: weights[name].add(g, alpha=-rate) for name, g in gradients.items()}
+
+    def collect(self, tasks: Environments, rollouts: int) -> list[Stage]:
+        return [stage for _, stage, _ in self.play(tasks, rollouts, self.inner_steps)]
+
+    def meta_loss(self, experience: Sequence[Stage]) -> Outcome:
+        """The inner loop again, at the present θ and on the rollouts that were played."""
+        steps = self.descend(len(experience[0].credit), len(experience) - 1, lambda step, _: experience[step])
+        (_, first, moved), *later = steps
+        gains = [clipped(log_ratios, stage.credit, self.clip).sum((1, 2)) for _, stage, log_ratios in later]
+        divergence = ((moved.exp() - 1 - moved) * first.share).sum((1, 2))
+        scores = {"return": experience[-1].rollouts.returns, "return_before": first.rollouts.returns}
+        return Outcome(self.proximity * divergence - torch.stack(gains).mean(0), scores)
+
+    def play(
+        self, tasks: Environments, rollouts: int, steps: int | None = None
+    ) -> Iterator[tuple[Weights, Stage, Any]]:
+        """`descend`, on fresh rollouts of each policy."""
+
+        def stage_of(step: int, weights: Weights) -> Stage:
+            played = roll_out(tasks, self.acting(weights), rollouts, tasks.draws.fork(step))
+            return self.stage(played, tasks)
+
+        usual = self.inner_steps if self.eval_inner_steps is None else self.eval_inner_steps
+        return self.descend(len(tasks), usual if steps is None else steps, stage_of)
+
+    def stage(self, played: Rollouts, tasks: Environments) -> Stage:
+        advantages = linear_advantages(played, tasks.horizon, self.discount, self.trace)
+        if self.standardise:
+            advantages = standardised(advantages, played.weights)
+        # Without it, the objective is the return itself, divided by the horizon.
+        steps = (
+            played.weights.sum((1, 2), keepdim=True) if self.standardise else played.weights.shape[1] * tasks.horizon
+        )
+        share = played.weights / steps
+        return Stage(played, advantages * share, share, actions_of(tasks.spaces))
+
+    def acting(self, weights: Weights) -> Callable[[Moment], Tensor]:
+        policy = PerTask(self.network, weights)
+        return lambda now: policy(now.observation)
+
+    def log_ratios(self, weights: Weights, stage: Stage) -> Tensor:
+        """log π(a) − log π_then(a), at each step of each rollout."""
+        played = stage.rollouts
+        outputs = PerTask(self.network, weights)(played.observations.flatten(1, 2)).unflatten(
+            1, played.rewards.shape[1:]
+        )
+        return (stage.actions.log_chance(outputs, played.actions) - played.log_chances) * (played.weights > 0)
+
+    def returns(self, tasks: Environments, rollouts: int) -> dict[int, Tensor]:
+        return {step: stage.rollouts.returns for step, (_, stage, _) in enumerate(self.play(tasks, rollouts))}
+
+    def before_and_after(self, tasks: Environments, rollouts: int) -> tuple[Rollouts, Rollouts]:
+        played = [stage.rollouts for _, stage, _ in self.play(tasks, rollouts)]
+        return played[0], played[-1]
+
+    def adapted(self, task: Environments, rollouts: int) -> Callable[[Moment], Tensor]:
+        require_at_least(1, rollouts=rollouts)
+        return self.acting(last(self.play(task, rollouts))[0])
+
+    def check_network(self, spaces: Spaces) -> None:
+        weights = {name: w.expand(2, *w.shape) for name, w in self.network.named_parameters()}
+        outputs = PerTask(self.network, weights)(
+            self.progress.new_zeros(2, 3, spaces.observations, dtype=self.placement[1])
+        )
+        if outputs.shape[2:] != (needed := (actions_of(spaces).outputs,)):
+            raise RuntimeError(
+                f"it must give {needed[0]} outputs for an observation, and gives {tuple(outputs.shape[2:])}."
+            )

@@ -1,0 +1,89 @@
+"""Training and scoring on environments."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from datamodules import Environments
+from datamodules.sampling.environments import TaskBatch
+from fewshot.adaptation.forward import swapped
+from fewshot.adaptation.task import running
+from fewshot.execution.batching import Sums, add_values
+from fewshot.execution.plan import Plan
+from fewshot.training.evaluation import no_graph
+from fewshot.training.fitting import Fit
+from fewshot.training.scores import Scores
+
+_STEPS_PER_CHUNK = 2**17
+
+
+def chunk_size(learner: Any, family: Any) -> int:
+    return learner.tasks_per_chunk or max(1, _STEPS_PER_CHUNK // (family.rollouts * family.horizon))
+
+
+def _tasks(learner: Any, batch: TaskBatch, indices: range) -> Environments:
+    return batch.family.environments(batch.split, indices).to(*learner.placement)
+
+
+class PolicyFit(Fit):
+    """Plays a step's tasks, and learns from the same experience in each of its epochs.
+
+    Experience is a pure function of the tasks and of the `behaviour` weights, which checkpoints keep. So it is held
+    only to save time, and a run that resumes between two epochs plays it again.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        super().__init__(learner)
+        self._experience: dict[range, Any] = {}
+        self._played_at: int | None = None
+
+    def sums(self, batch: TaskBatch) -> tuple[Sums, list[Tensor]]:
+        learner, named = self.learner, dict(self.learner.named_parameters())
+        learner.plan = Plan(chunk_size(learner, batch.family), device=learner.device.type)
+        if (batch.epoch == 0 or not learner.behaviour) and self._played_at != learner.global_step:
+            learner.behaviour = {name: weight.detach().clone() for name, weight in named.items()}
+            self._experience, self._played_at = {}, learner.global_step
+        weights = [weight for weight in named.values() if weight.requires_grad]
+        gradients, metrics = [torch.zeros_like(weight) for weight in weights], dict[str, Tensor]()
+        for indices in batch.chunks(learner.plan.tasks_per_chunk):
+            with running(learner.device):
+                if (experience := self._experience.get(indices)) is None:
+                    then = {
+                        id(w): learner.behaviour[name].to(w).requires_grad_(w.requires_grad)
+                        for name, w in named.items()
+                    }
+                    with swapped(learner, then), torch.no_grad():
+                        experience = learner.collect(_tasks(learner, batch, indices), batch.family.rollouts)
+                    self._experience |= {indices: experience} if batch.family.epochs > 1 else {}
+                loss, scores, _ = learner.meta_loss(experience)
+                torch._foreach_add_(gradients, torch.autograd.grad(loss.sum(), weights, materialize_grads=True))
+            scores = {"objective": loss, "loss": -scores["return"], **scores}
+            metrics = add_values(metrics, {name: values.detach().sum() for name, values in scores.items()})
+        return (gradients, metrics, {}), weights
+
+
+class PolicyEvaluator:
+    """Scores each task's return as a `PolicyLearner` adapts. The loss is minus the return."""
+
+    def __init__(self, learner: Any) -> None:
+        self.learner, self._steps, self._rows = learner, list[int](), dict[int, dict[str, list[float]]]()
+
+    def _curves(self, batch: TaskBatch) -> Tensor:
+        parts = []
+        with no_graph(), running(self.learner.device):
+            for indices in batch.chunks(chunk_size(self.learner, batch.family)):
+                curve = self.learner.returns(_tasks(self.learner, batch, indices), batch.family.rollouts)
+                self._steps = list(curve)
+                parts.append(torch.stack(list(curve.values()), 1))
+        return torch.cat(parts) if parts else torch.empty(0, 1)
+
+    def score(self, batch: TaskBatch) -> None:
+        for index, curve in zip(batch.indices, self._curves(batch).tolist(), strict=True):
+            self._rows[index] = {"loss": [-value for value in curve], "return": curve}
+
+    def predict(self, batch: TaskBatch) -> Tensor:
+        return self._curves(batch)[:, -1]
+
+    def finish(self) -> Scores:
+        return Scores.gather(self._steps, self._rows)
