@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from results.page import RESULTS, write_page
+from results.page import RESULTS, TITLES, write_page
 from results.rows import ROWS, Row
 
 from datamodules import InputError
@@ -35,7 +35,7 @@ def train(row: Row, seed: int, runs: Path, data: list[object]) -> Path:
 
 
 def reproduce(row: Row, runs: Path, root: Path | None) -> None:
-    data: list[object] = ["--data.root", root] if root and row.data not in ("sinusoid", "subspace") else []
+    data: list[object] = ["--data.root", root] if root and row.data in TITLES else []
     for seed in range(row.seeds):
         run = train(row, seed, runs, data)
         for name, options in row.evaluations(seed).items():

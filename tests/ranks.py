@@ -5,8 +5,14 @@ import sys
 import torch
 from torch import nn
 
+import datamodules
 import fewshot
 from tests.helpers import METHODS, conv, patterns_for, trainer
+
+REWARDED = {
+    "policy MAML": (fewshot.PolicyMAML, fewshot.Policy, datamodules.Navigation),
+    "RL²": (fewshot.RL2, fewshot.TabularRecurrent, datamodules.RandomMDP),
+}
 
 
 def awkward(_):
@@ -23,6 +29,13 @@ def outcomes(processes):
         learner = make(conv)
         data = patterns_for(learner, tasks_per_step=5, test_episodes=7, val_episodes=1, seed=0)
         run = trainer(3, devices=processes, precision="64-true")
+        run.fit(learner, data)
+        run.test(learner, data, verbose=False)
+        results[name] = learner.state_dict(), learner.scores.values
+    for name, (method, network, family) in REWARDED.items():
+        torch.manual_seed(0)
+        data = family(tasks_per_step=5, rollouts=3, horizon=4, epochs=2, test_episodes=7, val_episodes=1, seed=0)
+        learner, run = method(network(*data.dimensions())), trainer(3, devices=processes, precision="64-true")
         run.fit(learner, data)
         run.test(learner, data, verbose=False)
         results[name] = learner.state_dict(), learner.scores.values

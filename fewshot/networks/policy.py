@@ -31,6 +31,7 @@ class Policy(Recorded, nn.Module):
         discrete: Whether an action is a choice.
         hidden: The widths of the hidden layers.
         deviation: That of a continuous action at first, where its bounds are ±1.
+        learn_deviation: Whether it changes, in training and in adapting.
     """
 
     defined_by = ("hidden", "discrete")
@@ -42,17 +43,18 @@ class Policy(Recorded, nn.Module):
         discrete: bool | None = None,
         hidden: Sequence[int] = (32, 32),
         deviation: float = 1.0,
+        learn_deviation: bool = True,
     ) -> None:
         super().__init__()
         observations, outputs = sizes(input_shape, outputs, discrete)
         require_at_least(1, hidden=min(hidden, default=1))
         require_at_least(1e-6, deviation=deviation)
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise([observations, *hidden, outputs]))
-        self.log_deviation = nn.Parameter(torch.full((0 if discrete else outputs,), math.log(deviation)))
+        self.log_deviation = nn.Parameter(torch.full((0 if discrete else outputs,), math.log(deviation)), learn_deviation)
         nn.init.zeros_(self.get_parameter(f"layers.{len(hidden)}.bias"))
 
     def idle_options(self) -> dict[str, str]:
-        return {} if len(self.log_deviation) else {"deviation": "the actions are discrete"}
+        return {} if len(self.log_deviation) else dict.fromkeys(("deviation", "learn_deviation"), "the actions are discrete")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.per_task({})(x[None])[0]

@@ -208,4 +208,4 @@ class RowEncoder(Encoder):
 
     def features(self, items: Sequence[Any]) -> Tensor:
         scaled = torch.from_numpy((np.array(items) - self.mean) / self.deviation)
-        return scaled.float().nan_to_num(0, np.inf, -np.inf)
+        return scaled.nan_to_num(0, np.inf, -np.inf)

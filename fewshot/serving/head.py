@@ -1,5 +1,7 @@
 """The head of `Classifier`. `scripts/choose_head.py` sets it beside logistic regression."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize
@@ -8,63 +10,104 @@ from torch import Tensor
 from fewshot.serving.held_out import HeldOut, leave_out
 
 # These were fitted on the validation domains of scripts/own_data/domains.py.
-_USUAL_WEIGHTS, _GROWTH_WITH_CLASSES = torch.tensor([0.3, 1.9, 0.14, 0.19]), 0.39
+_USUAL_WEIGHTS, _GROWTH_WITH_CLASSES = torch.tensor([0.5, 1.45, 0.1, 0.5]), 0.39
 _SPREAD_OF_SCALE, _SPREAD_OF_WEIGHTS = 0.3, 1.0
-_RIDGES, _BETWEEN_CLASSES, _SHARPNESS = (0.1, 0.4, 3.0), 0.25, 8.0
+_STRAIGHT_RIDGES, _CURVED_RIDGES, _DISTANCE_RIDGE, _BETWEEN_CLASSES = (0.1, 0.4, 3.0), (0.12,), 0.1, 0.25
 
-_ONE_AT_A_TIME, _FOLDS, _MOST_HELD_OUT = 100, 20, 2000
-_NOISE_FROM = 256
+_ONE_AT_A_TIME, _FOLDS, _ROWS_IN_ALL_FOLDS, _MOST_HELD_OUT = 100, 20, 20_000, 2000
+_NOISE_FROM, _LANDMARKS, _JITTER = 256, 1536, 1e-4
 
 
-class Opinions:
-    """Four scores of each class, in none of which a class gains by having more examples.
+def _centre_and_scale(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the deviation, with every class weighted alike."""
+    share = (1 / y.bincount()[y] / (y.max() + 1)).to(x)
+    centre = share @ x
+    return centre, (share @ (x - centre).square().sum(1)).sqrt().clamp_min(1e-12)
 
-    Features are centred on the mean of the class means m, and brought to unit variance. With S the scatter
-    within classes, each of three ridges λ gives a metric M = (S + λ·I)⁻¹, which plays down whatever varies within
-    a class. The first score is a distance under M, and two are cosines. A mean of n examples lies v / n too far
-    from everything, where v is the squared distance of a new example from its class, and that is given back.
-    The last score is a soft mean of the similarities to the class's examples, for classes of several parts.
+
+class Discriminants:
+    """A linear score of each class for each ridge λ, in which no class gains by having more examples.
+
+    With S the scatter within classes, the metric (S + λ·I)⁻¹ plays down whatever varies within a class. A score is
+    the distance to the class's mean under it, or else the cosine. A mean of n examples lies v / n too far from
+    everything, where v is the squared distance of a new example from its class, and that is given back.
     """
 
-    def __init__(self, x: Tensor, y: Tensor) -> None:
-        x, counts = x.double(), y.bincount().double()
+    def __init__(self, x: Tensor, y: Tensor, ridges: Sequence[float]) -> None:
+        dtype, (centre, scale) = x.dtype, _centre_and_scale(x := x.double(), y)
+        x, counts = (x - centre) / scale, y.bincount().double()
         means = x.new_zeros(len(counts), x.shape[1]).index_add(0, y, x) / counts[:, None]
-        centre = means.mean(0)
-        scale = ((x - centre).square().sum(1) / counts[y]).sum().div(len(counts)).sqrt().clamp_min(1e-12)
-        x, means = (x - centre) / scale, (means - centre) / scale
         residuals = x - means[y]
         within, between, identity = residuals.T @ residuals, means.T @ means, torch.eye(x.shape[1]).to(x)
         unbiased = (residuals * (counts / (counts - 1)).sqrt()[y, None])[counts[y] > 1]
         unbiased = unbiased[:: 1 + len(unbiased) // _NOISE_FROM]
         directions, biases = [], []
-        for ridge in _RIDGES:
-            as_distance = ridge == _RIDGES[0]
-            root = torch.linalg.cholesky(within + (not as_distance) * _BETWEEN_CLASSES * between + ridge * identity)
+        for ridge in ridges:
+            as_distance = ridge == _DISTANCE_RIDGE
+            mixed = 0 if as_distance else _BETWEEN_CLASSES
+            root = torch.linalg.cholesky(within + mixed * between + ridge * identity)
             direction = torch.cholesky_solve(means.T, root)
             squares = (means.T * direction).sum(0).clamp_min(1e-12)
             # By Sherman and Morrison, an example with leverage h would lie at h / (1 − h) had it been left out.
             leverage = torch.linalg.solve_triangular(root, unbiased.T, upper=False).square().sum(0)
             noise = (leverage / (1 - leverage)).mean().nan_to_num() / counts
+            noise *= 1 - mixed * squares * len(counts) / (len(counts) - 1)  # A mean that is in S plays itself down.
             stretch = 1 if as_distance else squares.sqrt().mean() / squares.sqrt()
-            directions.append(direction * stretch / squares.mean())
+            directions.append(direction * stretch / squares.mean() / scale)
             biases.append(((noise - squares) / 2 if as_distance else noise / len(counts)) / squares.mean())
-        self.directions, self.biases = torch.stack(directions, 2).flatten(1).float(), torch.stack(biases, 1).float()
-        self.centre, self.scale, self.x, self.y, self.counts = (
-            centre.float(),
-            scale.float(),
-            x.float(),
-            y,
-            counts.float(),
+        self.directions, self.biases = torch.stack(directions, 2).flatten(1).to(dtype), torch.stack(biases, 1).to(dtype)
+        self.centre = centre.to(dtype)
+
+    def __call__(self, queries: Tensor) -> Tensor:
+        """(queries, classes, ridges)."""
+        return ((queries - self.centre) @ self.directions).unflatten(1, self.biases.shape) + self.biases
+
+
+class Lift:
+    """Coordinates whose products give a Gaussian kernel as wide as the support set, by Nyström's method."""
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.centre, self.scale = _centre_and_scale(x, y)
+        spread = y.argsort(stable=True)[torch.linspace(0, len(y) - 1, min(len(y), _LANDMARKS)).round().long()]
+        self.landmarks = (x[spread] - self.centre) / self.scale
+        identity = torch.eye(len(spread), dtype=torch.float64, device=x.device)
+        root = torch.linalg.cholesky(self._kernel(x[spread].double()) + _JITTER * identity)
+        self.whitening = torch.linalg.solve_triangular(root, identity, upper=False).to(x.dtype)
+
+    def _kernel(self, x: Tensor) -> Tensor:
+        x, landmarks = (x - self.centre) / self.scale, self.landmarks.to(x.dtype)
+        return (x @ landmarks.T - (x.square().sum(1, keepdim=True) + landmarks.square().sum(1)) / 2).exp()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(self._kernel(x), self.whitening)
+
+
+class Opinions:
+    """Four scores of each class: three on the features as they are, and one on their `Lift`, for curved classes."""
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.lift = Lift(x, y)
+        self.straight, self.curved = (
+            Discriminants(x, y, _STRAIGHT_RIDGES),
+            Discriminants(self.lift(x), y, _CURVED_RIDGES),
         )
 
     def __call__(self, queries: Tensor) -> Tensor:
-        """(queries, classes, 4)."""
-        queries = (queries - self.centre) / self.scale
-        linear = (queries @ self.directions).unflatten(1, self.biases.shape) + self.biases
-        near = F.linear(queries, self.x, -self.x.square().sum(1) / 2)
-        votes = (_SHARPNESS * (near - near.amax(1, keepdim=True))).exp()
-        totals = torch.zeros_like(linear[..., 0]).scatter_add(1, self.y.expand_as(votes), votes)
-        return torch.cat([linear, (totals / self.counts + 1e-30).log()[..., None] / _SHARPNESS], 2)
+        return torch.cat([self.straight(queries), self.curved(self.lift(queries))], 2)
+
+    def held_out(self, x: Tensor, y: Tensor) -> HeldOut:
+        """The scores of its own examples, each time without them. The lift's width alone is kept."""
+        # Fewer examples than features span a smaller space, in which each turn is cheaper.
+        spanned = torch.linalg.qr((x - x.mean(0)).T.double(), "r").R.T.to(x.dtype) if len(x) < x.shape[1] else x
+        views = (spanned, _STRAIGHT_RIDGES), (self.lift(x), _CURVED_RIDGES)
+
+        def scores(kept: Tensor, out: Tensor) -> Tensor:
+            return torch.cat([Discriminants(z[kept], y[kept], ridges)(z[out]) for z, ridges in views], 2)
+
+        if len(y) <= _ONE_AT_A_TIME:
+            return leave_out(y, scores, len(y), len(y))
+        folds = max(2, min(_FOLDS, _ROWS_IN_ALL_FOLDS // len(y)))
+        return leave_out(y, scores, min(_MOST_HELD_OUT, folds * len(y) // _FOLDS + folds), folds)
 
 
 class Head:
@@ -74,16 +117,11 @@ class Head:
 
     def __init__(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
         self.opinions = Opinions(x, y)
-        self.held_out = HeldOut(torch.empty(0, dtype=torch.long), torch.empty(0))
         if weights is None:
-            # Fewer examples than features span a smaller space, in which each turn is cheaper.
-            few = len(x) < x.shape[1]
-            z = torch.linalg.qr((x - x.mean(0)).T.double(), "r").R.T.float() if few else x
-            folds = len(y) if len(y) <= _ONE_AT_A_TIME else _FOLDS
-            rows, scores = leave_out(y, lambda kept, out: Opinions(z[kept], y[kept])(z[out]), _MOST_HELD_OUT, folds)
+            rows, scores = self.opinions.held_out(x, y)
             weights = fit_weights(scores, y.cpu()[rows])
-            self.held_out = HeldOut(rows, scores @ weights if len(rows) else scores)
-        self.weights = weights.to(x.device)
+            self.held_out = HeldOut(rows, scores @ weights.to(scores) if len(rows) else scores)
+        self.weights = weights.to(x)
 
     def __call__(self, queries: Tensor) -> Tensor:
         return self.opinions(queries) @ self.weights

@@ -83,6 +83,17 @@ def _regression() -> str:
     return markdown(["Preset", "Median MSE", "Mean MSE", "Steps", "Minutes"], lines)
 
 
+def _reinforcement() -> str:
+    lines = []
+    for row in (row for row in ROWS.values() if not row.tests):
+        if results := [result for seed in range(row.seeds) if (result := _result(row, (None, 0), seed))]:
+            curve = [statistics.mean(values) for values in zip(*(x["curve"]["return"] for x in results), strict=True)]
+            steps = "" if row.method == "rl2" else " / ".join(f"{value:.1f}" for value in curve)
+            final = " / ".join(f"{x['return']['mean']:.1f}" for x in results) + f" ± {results[0]['return']['ci95']:.1f}"
+            lines.append([row.preset, final, steps, f"{results[0]['episodes']:,}", _time(results[0])])
+    return markdown(["Preset", "Return, by seed", "After 0, 1, … steps", "Tasks", "Minutes"], lines)
+
+
 def page() -> str:
     """The page as it stands, with each of its tables made anew."""
     tables = {
@@ -92,6 +103,7 @@ def page() -> str:
         "transductive": _transductive(),
         "subspace": _classification(lambda row: row.data == "subspace", _SIZES[:2], beside=False),
         "sinusoid": _regression(),
+        "reinforcement": _reinforcement(),
     }
     marked = r"(?s)(<!-- table: (\S+) -->\n).*?(<!-- end -->)"
     return re.sub(marked, lambda match: f"{match[1]}\n{tables[match[2]]}\n{match[3]}", PAGE.read_text("utf-8"))

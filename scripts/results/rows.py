@@ -22,6 +22,7 @@ class Published(NamedTuple):
 class Row(NamedTuple):
     data: str
     method: str
+    #: With none, it is tested as its preset says.
     tests: tuple[Size, ...] = ((5, 1), (5, 5))
     bfloat16: bool = True
     seeds: int = 1
@@ -59,11 +60,13 @@ class Row(NamedTuple):
         return flatten(presets.settings(self.preset)) | own
 
     def file_name(self, ways: int | None, shots: int, seed: int = 0) -> str:
+        if not shots:
+            return f"{self.name}-seed{seed}.json"
         return f"{self.name}-{f'{ways}w' if ways else ''}{shots}s{f'-seed{seed}' if self.seeds > 1 else ''}.json"
 
     def evaluations(self, seed: int = 0) -> dict[str, list[str]]:
         """The options of each of its tests, by the name of the result."""
-        found = {}
+        found: dict[str, list[str]] = {} if self.tests else {self.file_name(None, 0, seed): []}
         for ways, shots in self.tests:
             size = f"--data.ways {ways} " * bool(ways) + f"--data.shots {shots} {self.test_options}"
             name, options = self.file_name(ways, shots, seed), size + f" --model fewshot.{self.head}" * bool(self.head)
@@ -79,6 +82,8 @@ _REGRESSING = ("maml", "fomaml", "metasgd", "mamlpp", "anil", "reptile", "lstm",
 _STEPPING = ("maml", "fomaml", "reptile", "lstm", "metasgd", "mamlpp", "metacurvature", "imaml", "protomaml")
 _EMBEDDING = ("metabaseline", "feat", "relation", "baselinepp")
 _HEADS = {"bdcspn": "BDCSPN", "laplacianshot": "LaplacianShot", "tim": "TIM", "alphatim": "AlphaTIM", "ptmap": "PTMAP"}
+_REWARDED = ("navigation-maml", "navigation-joint", "bandit-rl2", "mdp-rl2")
+_REWARDED_ONCE = ("navigation-fomaml", "navigation-reptile", "cartpole-maml", "cartpole-joint", "cartpole-rl2")
 _SMALL_TEST = "--data.test_episodes 600 --data.queries 5"
 ROWS = {
     row.name: row
@@ -101,6 +106,8 @@ ROWS = {
         *(Row("mini-imagenet", method, variant=IMBALANCED, head=head) for method, head in _HEADS.items()),
         *(Row("subspace", m, bfloat16=False) for m in ("maml", "protonet", "matching", "ridge", "logistic")),
         *(Row("sinusoid", method, ((None, 10),), bfloat16=False, seeds=5) for method in _REGRESSING),
+        *(Row(*name.split("-"), tests=(), bfloat16=False, seeds=3) for name in _REWARDED),
+        *(Row(*name.split("-"), tests=(), bfloat16=False) for name in _REWARDED_ONCE),
     )
 }
 

@@ -39,7 +39,8 @@ def learner(trained):
 
 
 def test_every_method_is_listed():
-    assert {type(make(conv)) for make in METHODS.values()} | set(TRANSDUCTIVE) == LEARNERS
+    classifying = {cls for cls in LEARNERS if issubclass(cls, fewshot.MetaLearner)} - {fewshot.MixedEffects}
+    assert {type(make(conv)) for make in METHODS.values()} | set(TRANSDUCTIVE) == classifying
 
 
 @pytest.mark.parametrize("cls", sorted(LEARNERS, key=str), ids=lambda cls: cls.__name__)

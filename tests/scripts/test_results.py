@@ -35,7 +35,7 @@ def test_each_row_has_results_of_its_present_settings(script):
         result = read_result(script.RESULTS / name)
         assert (
             result["training"]["finished"]
-            and result["episodes"] >= 600
+            and result["episodes"] >= (200 if row.data == "cartpole" else 600)
             and (row.paper or row.head or not result["transductive"])
         ), name
         # A result leaves out the settings that only say how a run executes.

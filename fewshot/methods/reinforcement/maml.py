@@ -47,6 +47,7 @@ class PolicyMAML(PolicyLearner):
         eval_inner_steps: Adaptation steps in evaluation, if they differ.
         inner_lr: The size of the first step.
         inner_decay: Each later step is this share of the one before.
+        learn_rates: Meta-learn a factor on each step's size for each weight tensor, as MAML++ does.
         inner_optimizer: The rule of an inner step.
         estimator: `dice` has an exact second derivative. `lvc` drops its terms between steps, and is less noisy.
         standardise: Bring each task's advantages to mean 0 and variance 1, so that the rewards' scale does not matter.
@@ -64,6 +65,7 @@ class PolicyMAML(PolicyLearner):
         eval_inner_steps: int | None = None,
         inner_lr: float = 0.1,
         inner_decay: float = 1.0,
+        learn_rates: bool = False,
         inner_optimizer: Literal["adam", "sgd"] = "sgd",
         estimator: Estimator = "lvc",
         standardise: bool = True,
@@ -80,6 +82,9 @@ class PolicyMAML(PolicyLearner):
         require_one_of(("adam", "sgd"), inner_optimizer=inner_optimizer)
         self.inner_steps, self.eval_inner_steps, self.inner_optimizer = inner_steps, eval_inner_steps, inner_optimizer
         self.inner_lr, self.inner_decay = inner_lr, inner_decay
+        names = [name for name, weight in network.named_parameters() if weight.requires_grad]
+        self._columns = {name: column for column, name in enumerate(names)}
+        self.log_factors = nn.Parameter(torch.zeros(inner_steps, len(names))) if learn_rates else None
         self.estimator, self.standardise, self.proximity = estimator, standardise, proximity
 
     def descend(
@@ -116,7 +121,10 @@ class PolicyMAML(PolicyLearner):
     def update(self, weights: Weights, gradients: Weights, step: int) -> Weights:
         """The inner step: θ − α·g."""
         rate = self.inner_lr * self.inner_decay**step
-        return {name: weights[name].add(g, alpha=-rate) for name, g in gradients.items()}
+        if self.log_factors is None:
+            return {name: weights[name].add(g, alpha=-rate) for name, g in gradients.items()}
+        rates = rate * self.log_factors[min(step, len(self.log_factors) - 1)].exp()
+        return {name: weights[name] - rates[self._columns[name]] * g for name, g in gradients.items()}
 
     def collect(self, tasks: Environments, rollouts: int) -> list[Stage]:
         return [stage for _, stage, _ in self.play(tasks, rollouts, self.inner_steps)]

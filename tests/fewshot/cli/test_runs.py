@@ -270,7 +270,7 @@ def faults(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:The .* split in .* images, not")
 @pytest.mark.parametrize("name", presets.names())
-def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, table, faults):
+def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, table, tiny_bert, faults):
     """With fewer tasks, examples and filters, which the made-up data and the time allow."""
     settings = presets.settings(name)
     data, model = settings["data"]["init_args"], settings["model"]["init_args"]
@@ -282,7 +282,11 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, t
         "MiniImageNet": mini_imagenet,
         "ImageFolder": f"{photos} --data.size 16",
         "Table": f"{table} --data.label kind",
+        "Text": f"texts.csv --data.backbone {tiny_bert}",
     }
+    Path("texts.csv").write_text("text,label\n" + "".join(f"w{i % 15} w{15 + i // 15},{i % 15}\n" for i in range(120)))
+    if name == "table-mixed":
+        roots, options = {}, [*options, f"--data.root {table} --data.task kind --data.target x --data.queries 1"]
     if root := roots.get(settings["data"]["class_path"].split(".")[1]):
         options += [f"--data.root {root}", few]
     if model["network"] and model["network"]["class_path"] == "fewshot.Conv4":
