@@ -88,6 +88,11 @@ class TaskStream(LightningDataModule, ABC):
         return ("val",) if stage == "validate" else ("test",)
 
     def setup(self, stage: str) -> None:
+        if (trainer := self.trainer) and trainer.world_size != (asked := trainer.num_devices * trainer.num_nodes):
+            raise InputError(
+                f"The Trainer has {asked} devices, but the job was launched with {trainer.world_size} process(es). "
+                f"Under SLURM, ask for --ntasks-per-node={trainer.num_devices}, and start it with srun."
+            )
         for split in self.splits(stage):
             self.tasks(split)
         if stage == "fit" and self.trainer:

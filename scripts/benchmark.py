@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks import contenders, extras, protocols
+from benchmarks import commands, contenders, extras, protocols
 from benchmarks.contenders import Contender, first_step, gradient_gap, run_ours, run_peer
 from benchmarks.workloads import WORKLOADS
 
@@ -78,7 +78,9 @@ EXTRAS = {
     "episodes": extras.episodes,
     "testing": extras.testing,
     "memory": extras.memory,
-    "predict": extras.predict,
+    "predict": commands.predict,
+    "commands": commands.commands,
+    "table": commands.table,
     "varying": protocols.varying,
     "heads": protocols.heads,
 }

@@ -13,6 +13,10 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"
+# Since SLURM 22.05, srun need not inherit the job's --cpus-per-task.
+launch=(srun --kill-on-bad-exit=1 --cpus-per-task "$OMP_NUM_THREADS")
+# A job that was given GPUs should fail, rather than crawl on the CPU, if torch cannot use them.
+if ((${SLURM_GPUS_ON_NODE:-0})); then accelerator=gpu; else accelerator=cpu; fi
 run="${1:?Give the folder of the sweep, then the options of fewshot fit.}/seed$SLURM_ARRAY_TASK_ID"
-srun fewshot fit --run_dir "$run" --seed_everything "$SLURM_ARRAY_TASK_ID" "${@:2}"
-srun fewshot test --run_dir "$run"
+"${launch[@]}" fewshot fit --trainer.accelerator "$accelerator" --run_dir "$run" --seed_everything "$SLURM_ARRAY_TASK_ID" "${@:2}"
+"${launch[@]}" fewshot test --trainer.accelerator "$accelerator" --run_dir "$run"

@@ -13,5 +13,9 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"
-srun --kill-on-bad-exit=1 fewshot fit \
+# Since SLURM 22.05, srun need not inherit the job's --cpus-per-task.
+launch=(srun --kill-on-bad-exit=1 --cpus-per-task "$OMP_NUM_THREADS")
+# A job that was given GPUs should fail, rather than crawl on the CPU, if torch cannot use them.
+if ((${SLURM_GPUS_ON_NODE:-0})); then accelerator=gpu; else accelerator=cpu; fi
+"${launch[@]}" fewshot fit --trainer.accelerator "$accelerator" \
     --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" "$@"

@@ -1,6 +1,9 @@
 """Mini-ImageNet (Vinyals et al., 2016) in Ravi and Larochelle's split of 64, 16 and 20 classes."""
 
 import warnings
+import zlib
+from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +22,11 @@ from datamodules.storage.ravi import CLASSES
 
 URL = "https://zenodo.org/record/7978538/files"
 DOWNLOADS = {
-    "train": ("mini-imagenet-cache-train.pkl", "069993a77e65a83bbf8f8de4c9dcca68"),
-    "val": ("mini-imagenet-cache-validation.pkl", "f87ddf9b5211920dd73520274371eb6a"),
-    "test": ("mini-imagenet-cache-test.pkl", "12158d649fd08945294de4ad38cda81d"),
+    split: f"mini-imagenet-cache-{name}.pkl"
+    for split, name in zip(SPLITS, ("train", "validation", "test"), strict=True)
 }
+IMAGES_PER_CLASS = 600
+_FEWEST_DISTINCT = 0.98  # ImageNet itself repeats a few photographs.
 
 
 class MiniImageNet(EpisodicDataModule):
@@ -81,7 +85,7 @@ class MiniImageNet(EpisodicDataModule):
         return Augment(crop=least, largest=most, size=self.crop_size, flip=True, jitter=0.2)
 
     def _download(self, root: Path, split: Split) -> layouts.Layout:
-        name, md5 = DOWNLOADS[split]
+        name = DOWNLOADS[split]
         advice = (
             f"Put one of these in {root}, or in the folder that --data.root names: {split}/<wnid>/*.jpg; "
             f"{split}.csv with images/ or with ILSVRC2012's training folders; {name}; or Gidaris's "
@@ -90,7 +94,18 @@ class MiniImageNet(EpisodicDataModule):
         # Mixing the user's copy with a downloaded one would mix two ways of resizing.
         if self.root is not None and any(layouts.find(root, other) for other in SPLITS):
             raise InputError(f"Mini-ImageNet's {split} split is missing. {advice}")
-        return layouts.from_pickle(fetch(URL, name, md5, allowed=self.download, advice=advice))
+        return layouts.from_pickle(
+            fetch(URL, name, partial(_check_download, split), allowed=self.download, advice=advice)
+        )
+
+
+def _check_download(split: Split, path: Path) -> None:
+    """Copies of these pickles differ in their bytes, so no checksum would do."""
+    labels, images = layouts.from_pickle(path).decode()
+    if Counter(labels) != dict.fromkeys(CLASSES[split], IMAGES_PER_CLASS):
+        raise InputError(f"It lacks {IMAGES_PER_CLASS} images of each of Ravi and Larochelle's {split} classes.")
+    if len({zlib.crc32(image.tobytes()) for image in images}) < _FEWEST_DISTINCT * len(labels):
+        raise InputError("Many of its images are blank or repeated.")
 
 
 def _check_classes(classes: dict[str, Ids], split: Split, root: Path) -> None:
@@ -100,7 +115,7 @@ def _check_classes(classes: dict[str, Ids], split: Split, root: Path) -> None:
             f"not among Ravi and Larochelle's {split} classes. Check that no splits are swapped or mixed; "
             "for classes of your own, use the folder-<method> presets."
         )
-    images, expected = sum(map(len, classes.values())), 600 * len(CLASSES[split])
+    images, expected = sum(map(len, classes.values())), IMAGES_PER_CLASS * len(CLASSES[split])
     if images != expected:
         warnings.warn(
             f"The {split} split in {root} has {images:,} images, not Mini-ImageNet's {expected:,}. "

@@ -17,7 +17,7 @@ from datamodules.sampling.augment import Augment
 from datamodules.sampling.classes import ClassTasks, rows_by_class
 from datamodules.sampling.episode import Split
 from datamodules.storage.cache import Decoded, Pixels, cached_images
-from datamodules.storage.download import data_folder, fetch
+from datamodules.storage.download import data_folder, fetch, with_md5
 from datamodules.storage.image_files import visible
 from datamodules.storage.images import ImageFormat
 
@@ -101,7 +101,7 @@ class Omniglot(EpisodicDataModule):
             f"Put images_background.zip and images_evaluation.zip, from {URL}, "
             f"in {root} or in the folder that --data.root names."
         )
-        return [fetch(URL, archive.name, MD5[part], allowed=self.download, advice=advice)]
+        return [fetch(URL, archive.name, with_md5(MD5[part]), allowed=self.download, advice=advice)]
 
 
 def _decode(parts: dict[str, list[Path]]) -> Decoded:

@@ -4,4 +4,8 @@ import hashlib
 
 
 def digest_of(*parts: bytes | memoryview) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+    digest = hashlib.sha256()
+    for i, part in enumerate(parts):  # Joining them would copy a whole data set.
+        digest.update(b"\0" * bool(i))
+        digest.update(part)
+    return digest.hexdigest()[:16]

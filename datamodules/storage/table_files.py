@@ -90,8 +90,8 @@ def read_table(path: Path, required: Sequence[str], reading: Reading | None = No
     if suffix in PARQUET:
         table = _read_parquet(path, reading)
     else:
-        text = _sheet(path, required, reading.sheet) if suffix in WORKBOOKS else _text(path, reading.encoding)
-        table = _read_csv(path, text, required, reading)
+        data = _sheet(path, required, reading.sheet) if suffix in WORKBOOKS else _unpacked(path)
+        table = _read_csv(path, data, required, reading)
     if not len(table.rows):
         raise InputError(f"{path} has no rows of data.")
     return table
@@ -118,21 +118,19 @@ def _read_parquet(path: Path, reading: Reading) -> TableFile:
     return TableFile(path, columns, rows, reading, index=index)
 
 
-def _text(path: Path, encoding: str) -> str:
+def _unpacked(path: Path) -> bytearray:
+    data = bytearray()
     try:
         with pa.input_stream(str(path)) as stream:  # It unpacks what the suffix says is packed.
-            _require_small(path, len(data := stream.read(MAX_BYTES + 1)))
-        return webencodings.decode(data, webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")[0]
-    except (UnicodeError, LookupError) as error:
-        raise InputError(
-            f"{path} is not {encoding.removesuffix('-sig')} text. Save it as CSV (UTF-8), or name its encoding, "
-            "such as cp1252, with --data.encoding (in `predict` and `export`, --encoding)."
-        ) from error
+            while part := stream.read(2**22):
+                data += part
+                _require_small(path, len(data))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}.") from error
+    return data
 
 
-def _sheet(path: Path, required: Sequence[str], wanted: str | None) -> str:
+def _sheet(path: Path, required: Sequence[str], wanted: str | None) -> bytearray:
     """The sheet that has the required columns, as CSV."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -152,7 +150,7 @@ def _sheet(path: Path, required: Sequence[str], wanted: str | None) -> str:
             f"{', '.join(required)} by --data.sheet (in `predict` and `export`, --sheet)."
         )
     csv.writer(text := io.StringIO()).writerows(map(_typed, row) for row in fitting[0].to_python(False))
-    return text.getvalue()
+    return bytearray(text.getvalue(), "utf-8-sig")
 
 
 def _typed(cell: object) -> object:
@@ -160,14 +158,21 @@ def _typed(cell: object) -> object:
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
-def _read_csv(path: Path, text: str, required: Sequence[str], reading: Reading) -> TableFile:
-    # A header's cell may be wrapped over several lines, so each candidate is parsed as a whole record.
-    lines = list(islice(io.StringIO(text[: 2**22], newline=""), 2 * _HEADER_WITHIN_LINES))
+def _read_csv(path: Path, data: bytearray, required: Sequence[str], reading: Reading) -> TableFile:
     try:
+        stated = webencodings.Encoding("", codecs.lookup(reading.encoding.removesuffix("-sig")))
+        head, encoding = webencodings.iter_decode([bytes(data[: 2**20])], stated, "strict")  # A byte-order mark wins.
+        # A header's cell may be wrapped over several lines, so each candidate is parsed as a whole record.
+        lines = list(islice(io.StringIO(next(head, ""), newline=""), 2 * _HEADER_WITHIN_LINES))
         start, separator, header = _find_header(path, lines, required)
-        table = _records(text[sum(map(len, lines[:start])) :], separator, len(header))
-    except (csv.Error, pa.ArrowException) as error:
-        raise InputError(f"{path} is not a sound CSV table: {error}.") from error
+        table = _records(data, encoding.codec_info.name, start, separator, len(header))
+    except (csv.Error, pa.ArrowException, UnicodeError, LookupError) as error:
+        if isinstance(error, csv.Error | pa.ArrowException) and "UTF8" not in str(error):
+            raise InputError(f"{path} is not a sound CSV table: {error}.") from error
+        raise InputError(
+            f"{path} is not {reading.encoding.removesuffix('-sig')} text. Save it as CSV (UTF-8), or name its "
+            "encoding, such as cp1252, with --data.encoding (in `predict` and `export`, --encoding)."
+        ) from error
     header = [name.strip() for name in header[: 1 + max(i for i, name in enumerate(header) if name.strip() or not i)]]
     rows = np.arange(len(table))
     for row in np.setdiff1d(rows, _rows_equal(table.columns[len(header) :], [""] * table.num_columns, rows))[:1]:
@@ -186,20 +191,23 @@ def _rows_equal(columns: Sequence[Any], values: Sequence[str], rows: Ids) -> Ids
     return rows
 
 
-def _records(text: str, separator: str, width: int) -> Any:
+def _records(data: bytearray, encoding: str, skipped: int, separator: str, width: int) -> Any:
     """Every record as `width` + 1 texts, of which the last joins whatever lies beyond."""
     uneven: dict[int, str] = {}
     names = list(map(str, range(width + 1)))
+    data += f"\n{_END}{separator * (width - 1)}".encode(encoding)  # An open quotation would swallow this row.
     table = pyarrow.csv.read_csv(
-        pa.BufferReader(f"{text}\n{_END}{separator * (width - 1)}".encode()),
-        pyarrow.csv.ReadOptions(column_names=names[:-1], use_threads=False, block_size=2**23),
+        pa.BufferReader(pa.py_buffer(data)),
+        pyarrow.csv.ReadOptions(
+            column_names=names[:-1], skip_rows=skipped, encoding=encoding, use_threads=False, block_size=2**21
+        ),
         pyarrow.csv.ParseOptions(
             delimiter=separator,
             newlines_in_values=True,
             ignore_empty_lines=False,
-            invalid_row_handler=lambda row: uneven.update({row.number - 1: row.text}) or "skip",
+            invalid_row_handler=lambda row: uneven.update({row.number - 1 - skipped: row.text}) or "skip",
         ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
     if not len(table) or table[0][-1].as_py() != _END:
         raise csv.Error("a quotation mark is never closed")
@@ -210,7 +218,7 @@ def _records(text: str, separator: str, width: int) -> Any:
         padded = ([*(cells + [""] * width)[:width], "".join(cells[width:])] for cells in records)
         places = np.r_[np.delete(np.arange(len(table) + len(uneven)), list(uneven)), list(uneven)]
         table = pa.concat_tables([table, pa.table(list(zip(*padded, strict=True)), names)]).take(places.argsort())
-    if '"' in text and f'{separator} "' in text:
+    if b'"' in data and f'{separator} "'.encode(encoding) in data:
         table = pa.table([pc.replace_substring_regex(x, '^ +"(.*)" *$', r"\1") for x in table.columns], names)
     return table
 

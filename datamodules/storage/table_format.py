@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -112,15 +112,19 @@ class TableFormat:
         names = [*self.features, *([self.target] if self.target and with_target else [])]
         decimal = _decimal(table, [name for name in names if self._column(name).kind == "number"])
         parts = (self._column(name).encoded(table.column(name), decimal, table.reading.day_first) for name in names)
-        by_column = torch.from_numpy(np.array([x for part in parts for x in part], np.float64))
-        return by_column.T.contiguous().numpy()
+        columns = [x for part in parts for x in part]
+        values = np.empty((len(table.rows), len(columns)))
+        for rows in _blocks(len(values)):
+            values[rows] = np.array([x[rows] for x in columns]).T
+        return values
 
     def scaled(self, values: Values) -> Tensor:
         """Standardise the inputs and, if it follows them, the target. A missing value becomes the mean."""
-        width = values.shape[1]
-        centred = values - self.mean[:width]
-        centred /= self.deviation[:width]
-        return torch.from_numpy(centred).float().nan_to_num_(0, np.inf, -np.inf)
+        mean, deviation = (np.array(x[: values.shape[1]]) for x in (self.mean, self.deviation))
+        scaled = torch.empty(values.shape, dtype=torch.float32)
+        for rows in _blocks(len(values)):
+            scaled[rows] = torch.from_numpy((values[rows] - mean) / deviation).nan_to_num_(0, np.inf, -np.inf)
+        return scaled
 
     def note_surprises(self, table: TableFile, values: Values) -> None:
         """Say where rows that are to be answered hold what no training row did."""
@@ -132,6 +136,11 @@ class TableFormat:
             if (odd := ~part.any(1) if unknown else np.isnan(part[:, 0]) & (not column.gaps)).any():
                 what = "a new category, which counts as none" if unknown else "no value, so the mean is taken"
                 warnings.warn(f"{cells.where(odd.argmax())} has {what} ({odd.sum():,} such cell(s)).", stacklevel=1)
+
+
+def _blocks(rows: int) -> Iterator[slice]:
+    """Few enough rows to stay in the processor's cache."""
+    return (slice(start, start + 2048) for start in range(0, rows, 2048))
 
 
 def answered_rows(table: TableFile, target: str | None, groups: dict[str, Ids]) -> dict[str, Ids]:

@@ -16,7 +16,7 @@ COMMANDS = {
     "fit": ("fit", "meta-train, or resume a run"),
     "validate": ("evaluate", "score a run on validation episodes"),
     "test": ("evaluate", "score a run on test episodes"),
-    "predict": ("predict", "label new images or rows from a few examples"),
+    "predict": ("predict", "label new images, texts or rows from a few examples"),
     "export": ("export", "write an adapted predictor as .pt2 or ONNX"),
     "compare": ("compare", "put runs side by side"),
 }

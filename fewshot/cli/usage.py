@@ -8,6 +8,8 @@ from fewshot.recipes.building import flatten, with_defaults
 _EPISODES = {
     "data.root": "where the data is",
     "data.label": "a table's column of classes",
+    "data.text": "a table's column of texts",
+    "data.rollouts": "episodes to learn from, in reinforcement learning",
     "data.task": "a table's column of tasks, in regression",
     "data.target": "a table's column to predict, in regression",
     "data.ways": 'classes in an episode, or a range such as "[5,20]"',

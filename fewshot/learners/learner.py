@@ -14,6 +14,7 @@ from fewshot.adaptation.objectives import Direction
 from fewshot.execution.choice import Wishes
 from fewshot.execution.plan import Plan
 from fewshot.learners.hooks import essential, keep_essential_hooks
+from fewshot.recipes.blame import is_stock
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import Recorded, describe
 from fewshot.training import checkpoints
@@ -162,6 +163,9 @@ class Learner(Recorded, LightningModule):
         self.prepare(data := data if isinstance(data, TaskStream) else None, stage)
         if data:
             self.check(data, stage)
+        # This package sets buffers alike in every process, so DDP need not send them at each step.
+        own = [name for name, _ in self.named_buffers()] if is_stock(self) else ["progress"]
+        self._ddp_params_and_buffers_to_ignore = own
         if not self.hparams:
             self.save_hyperparameters(flatten(describe(self), "model") | {"model.lr": self.lr})
 

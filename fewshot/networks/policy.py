@@ -31,7 +31,7 @@ class Policy(Recorded, nn.Module):
         discrete: Whether an action is a choice.
         hidden: The widths of the hidden layers.
         deviation: That of a continuous action at first, where its bounds are ±1.
-        learn_deviation: Whether it changes, in training and in adapting.
+        least_deviation: Its floor. Policy gradients grow without bound as the deviation shrinks.
     """
 
     defined_by = ("hidden", "discrete")
@@ -43,18 +43,26 @@ class Policy(Recorded, nn.Module):
         discrete: bool | None = None,
         hidden: Sequence[int] = (32, 32),
         deviation: float = 1.0,
-        learn_deviation: bool = True,
+        least_deviation: float = 0.1,
     ) -> None:
         super().__init__()
         observations, outputs = sizes(input_shape, outputs, discrete)
         require_at_least(1, hidden=min(hidden, default=1))
-        require_at_least(1e-6, deviation=deviation)
+        require_at_least(0, least_deviation=least_deviation)
+        require_at_least(least_deviation + 1e-6, deviation=deviation)
+        self.least_deviation = least_deviation
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise([observations, *hidden, outputs]))
-        self.log_deviation = nn.Parameter(torch.full((0 if discrete else outputs,), math.log(deviation)), learn_deviation)
+        self.log_deviation = nn.Parameter(
+            torch.full((0 if discrete else outputs,), math.log(deviation - least_deviation))
+        )
         nn.init.zeros_(self.get_parameter(f"layers.{len(hidden)}.bias"))
 
     def idle_options(self) -> dict[str, str]:
-        return {} if len(self.log_deviation) else dict.fromkeys(("deviation", "learn_deviation"), "the actions are discrete")
+        return (
+            {}
+            if len(self.log_deviation)
+            else dict.fromkeys(("deviation", "least_deviation"), "the actions are discrete")
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.per_task({})(x[None])[0]
@@ -63,7 +71,7 @@ class Policy(Recorded, nn.Module):
         """`forward`, for inputs and some weights that have a leading dimension of tasks."""
         named = {name: weight[None] for name, weight in self.named_parameters()} | weights
         layers = [(named[f"layers.{i}.weight"].mT, named[f"layers.{i}.bias"][:, None]) for i in range(len(self.layers))]
-        spread = named["log_deviation"][:, None]
+        spread = (named["log_deviation"][:, None].exp() + self.least_deviation).log()
 
         def policy(x: Tensor) -> Tensor:
             for i, (weight, bias) in enumerate(layers):

@@ -1,31 +1,61 @@
 data/navigation:
-  data: {class_path: datamodules.Navigation, val_episodes: 60, test_episodes: 1000}
-  trainer: {max_steps: 400, val_check_interval: 100, log_every_n_steps: 10, gradient_clip_val: 1.0}
+  data: {class_path: datamodules.Navigation, tasks_per_step: 12, val_episodes: 60}
+  trainer: {max_steps: 700, val_check_interval: 100, log_every_n_steps: 10, gradient_clip_val: 1.0}
 
-navigation-maml:
-  model:
+part/navigation-maml:
+  model: &navigating
     class_path: fewshot.PolicyMAML
-    network: {class_path: fewshot.Policy}
+    network: {class_path: fewshot.Policy, deviation: 0.7, least_deviation: 0.2}
     inner_steps: 2
     eval_inner_steps: 3
     inner_lr: 0.3
-    inner_decay: 0.5
-    lr: 0.005
+    inner_decay: 0.4
+    trace: 0.7
+    learn_rates: true
+    lr: 0.01
     schedule: cosine
+
+navigation-maml: {extends: [part/navigation-maml]}
+navigation-fomaml:
+  model: {<<: *navigating, class_path: fewshot.PolicyFOMAML, lr: 0.003}
+  trainer: {max_steps: 300}
+navigation-reptile:
+  model: {<<: *navigating, class_path: fewshot.PolicyReptile, inner_steps: 3, learn_rates: false, lr: 0.5}
+  trainer: {max_steps: 200}
+navigation-joint:
+  model: {<<: *navigating, class_path: fewshot.PolicyJoint, learn_rates: false, lr: 0.003}
+  trainer: {max_steps: 300}
 
 part/tabular-rl2:
   data: {tasks_per_step: 128, epochs: 2, val_episodes: 2000, test_episodes: 10000}
   model: {network: {class_path: fewshot.TabularRecurrent}, lr: 0.01, schedule: cosine, warmup: 0.02}
-  trainer: {max_steps: 1000, val_check_interval: 200, log_every_n_steps: 20, gradient_clip_val: 1.0}
+  trainer: {max_steps: 500, val_check_interval: 100, log_every_n_steps: 20, gradient_clip_val: 1.0}
 
 data/bandit:
   data: {class_path: datamodules.Bandits}
 
-bandit-rl2:
-  extends: [part/tabular-rl2]
+bandit-rl2: {extends: [part/tabular-rl2], model: {trace: 0.95}}
 
 data/mdp:
   data: {class_path: datamodules.RandomMDP}
 
-mdp-rl2:
-  extends: [part/tabular-rl2]
+mdp-rl2: {extends: [part/tabular-rl2]}
+
+data/cartpole:
+  data: {class_path: datamodules.CartPole, tasks_per_step: 10, epochs: 3, val_episodes: 30, test_episodes: 200}
+  trainer: {max_steps: 300, val_check_interval: 100, log_every_n_steps: 10, gradient_clip_val: 1.0}
+
+cartpole-maml:
+  model: &balancing
+    class_path: fewshot.PolicyMAML
+    network: {class_path: fewshot.Policy}
+    inner_lr: 0.5
+    eval_inner_steps: 2
+    lr: 0.01
+    schedule: cosine
+cartpole-joint:
+  model: {<<: *balancing, class_path: fewshot.PolicyJoint, lr: 0.003}
+cartpole-rl2:
+  data: {rollouts: 2, tasks_per_step: 32}
+  model: {network: {class_path: fewshot.Recurrent, hidden: 32}, lr: 0.005, schedule: cosine, value_weight: 0.005}
+  trainer: {max_steps: 600}

@@ -26,7 +26,7 @@ from fewshot.runs.keeper import RunKeeper
 from fewshot.runs.options import check_trainer_options, refuse_idle
 from fewshot.runs.provenance import RunRecord
 from fewshot.runs.signals import Interrupted
-from fewshot.runs.sizing import fill_sizes, sizes_that_fit
+from fewshot.runs.sizing import fill_sizes, give_each_process_a_task, sizes_that_fit
 from fewshot.runs.stage import settle_stage
 from fewshot.runs.starting import init_from
 from fewshot.training.checkpoints import Checkpoint, read_checkpoint, record_of
@@ -69,10 +69,13 @@ class Run:
         if not settings["checkpoint_seconds"] >= 0:
             raise InputError("--checkpoint_seconds must be at least 0.")
         resuming = folder.last.exists() and folder.config_file.exists()
-        check_trainer_options(settings["trainer"], True, folder.read_config()["trainer"] if resuming else {})
+        earlier = folder.read_config() if resuming else None
+        check_trainer_options(settings["trainer"], True, earlier["trainer"] if earlier else {})
+        if raised := give_each_process_a_task(settings, typed, earlier):
+            say(raised)
         self.stored = read_checkpoint(folder.last) if folder.last.exists() else None
         self.data = self._build_data()
-        remark = settle_stage(settings, self._chosen(), on_line, folder.read_config() if resuming else None)
+        remark = settle_stage(settings, self._chosen(), on_line, earlier)
         folder.check_same_run(settings)
         if remark:
             say(remark)

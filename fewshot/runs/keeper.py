@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -15,7 +14,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from fewshot.learners.learner import Learner
 from fewshot.runs.folder import RunFolder
 from fewshot.runs.provenance import RunRecord
-from fewshot.runs.signals import REQUEUE, Interrupted, StopRequest, requeue_slurm_job
+from fewshot.runs.signals import REQUEUE, Ballot, Interrupted, StopRequest, requeue_slurm_job
 
 # A run whose loss has grown by this factor has diverged, finite or not.
 _VAST = 1e6
@@ -42,6 +41,7 @@ class RunKeeper(Checkpoint):
         self.stop.listen(signal.SIGTERM, signal.SIGINT, REQUEUE)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         self._started = self._saved_at - self.record.seconds
+        self._ballot = Ballot(trainer)
         if self.record.first_loss is None:
             self.record.first_loss = learner.trial_loss(trainer.datamodule)
         if trainer.is_global_zero:
@@ -51,12 +51,12 @@ class RunKeeper(Checkpoint):
         """The one moment when a step and its validation are done, and no gradient is half accumulated."""
         if index % trainer.accumulate_grad_batches or trainer.global_step == self._saved_step:
             return
-        flags = [bool(self.stop.received), REQUEUE in self.stop.received]
-        flags.append(time.monotonic() - self._saved_at >= self.seconds)
-        if trainer.world_size > 1:
-            votes = torch.tensor(flags, dtype=torch.int32, device=learner.device)
-            flags = trainer.strategy.reduce(votes, reduce_op="sum").bool().tolist()
-        stop, requeue, overdue = flags
+        flags = (
+            bool(self.stop.received),
+            REQUEUE in self.stop.received,
+            time.monotonic() - self._saved_at >= self.seconds,
+        )
+        stop, requeue, overdue = self._ballot.any_process(trainer, flags)
         if stop or overdue or trainer.global_step == 1 or index % (trainer.val_check_batch or math.inf) == 0:
             self._save(trainer, self.folder.last)
             self._saved_step, self._saved_at = trainer.global_step, time.monotonic()

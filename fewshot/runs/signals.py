@@ -3,8 +3,16 @@
 import os
 import signal
 import subprocess
+import time
+from collections.abc import Sequence
 from types import FrameType
 
+import torch
+from lightning import Trainer
+
+from fewshot.training.reporting import sum_over_processes
+
+_SECONDS_BETWEEN_VOTES = 1.0
 # EX_TEMPFAIL of sysexits.h: the run is unfinished, and the same command continues it.
 UNFINISHED = 75
 # SLURM's warning before a time limit or pre-emption. Windows has no such signal.
@@ -36,3 +44,27 @@ def requeue_slurm_job() -> None:
         if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
             job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
         subprocess.run(["scontrol", "requeue", job], check=False)
+
+
+class Ballot:
+    """Has all processes agree on stopping and saving. A vote makes each wait, so they vote about once a second."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._first = self._last = self._next = trainer.global_step
+        self._last_at = time.monotonic()
+        # Lightning's own vote, at every step, is on a signal whose handler has been replaced.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+    def any_process(self, trainer: Trainer, flags: Sequence[bool]) -> Sequence[bool]:
+        """Whether each flag is raised anywhere. Between votes, none is."""
+        if trainer.world_size == 1:
+            return flags
+        if (step := trainer.global_step) < self._next:
+            return [False] * len(flags)
+        pace = (time.monotonic() - self._last_at) / max(1, step - self._last)
+        votes = {"votes": torch.tensor([*flags, pace], dtype=torch.float32, device=trainer.strategy.root_device)}
+        *counts, paces = sum_over_processes(trainer, votes)["votes"].tolist()
+        # The first steps say little about the pace.
+        between = min(int(_SECONDS_BETWEEN_VOTES * trainer.world_size / max(paces, 1e-9)), (step - self._first) // 4)
+        self._last, self._next, self._last_at = step, step + between, time.monotonic()
+        return [count > 0 for count in counts]

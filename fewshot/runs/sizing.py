@@ -1,11 +1,14 @@
-"""Filling in the sizes that a model leaves to its data, and that a preset cannot know of a user's data."""
+"""Filling in the sizes that a model leaves to its data, and that a preset cannot know of a user's data or job."""
 
 from collections.abc import Collection
 
+import torch
+
 from datamodules import ClassTasks, EpisodicDataModule, Split, TaskStream
 from datamodules.base import Dimensions
-from fewshot.recipes.building import resolve
+from fewshot.recipes.building import flatten, resolve
 from fewshot.recipes.recording import Recipe
+from fewshot.runs.folder import Config
 
 
 def fill_sizes(model: Recipe, dimensions: Dimensions) -> None:
@@ -47,3 +50,34 @@ def sizes_that_fit(data: TaskStream, arguments: dict[str, object], typed: Collec
     lower("train_shots", data.train_size.shots, fewest - min(queries, data.train_size.queries), 1)
     lower("supervised_batch", data.supervised_batch, sum(map(len, classes[0].values())), 2)
     return lowered
+
+
+def processes_of(trainer: Config) -> int:
+    """How many processes these Trainer options ask for."""
+    devices = trainer["devices"]
+    if isinstance(devices, str) and devices not in ("auto", "-1"):
+        devices = (
+            [part for part in devices.split(",") if part.strip()]
+            if "," in devices
+            else devices.isdigit() and int(devices)
+        )
+    if devices in ("auto", "-1", -1):
+        devices = torch.cuda.device_count() if trainer["accelerator"] != "cpu" else 1
+    return max(1, len(devices) if isinstance(devices, list) else devices) * trainer["num_nodes"]
+
+
+def give_each_process_a_task(settings: Config, typed: Collection[str], stored: Config | None) -> str:
+    """Raise a `tasks_per_step` that the user did not set to the number of processes, in place. Returns a remark."""
+    arguments, processes = settings["data"].get("init_args", {}), processes_of(settings["trainer"])
+    if "data.tasks_per_step" in typed or not (before := arguments.get("tasks_per_step")):
+        return ""
+    if stored:  # A run keeps the size that it began with, on any layout.
+        arguments["tasks_per_step"] = max(before, flatten(stored).get("data.tasks_per_step") or 0)
+        return ""
+    if before >= processes:
+        return ""
+    arguments["tasks_per_step"] = processes
+    return (
+        f"Each of the {processes} processes needs a task, so --data.tasks_per_step rises from {before} to {processes}. "
+        "The steps and the learning rate stay as they are."
+    )

@@ -9,7 +9,8 @@ def sum_over_processes(trainer: Trainer, values: dict[str, Tensor]) -> dict[str,
     """Each value's sum, in one collective."""
     if trainer.world_size == 1 or not values:
         return values
-    flat = trainer.strategy.reduce(torch.cat([v.flatten() for v in values.values()]), reduce_op="sum")
+    # Lightning's `reduce` would add a barrier, for which a GPU's host waits.
+    torch.distributed.all_reduce(flat := torch.cat([v.flatten() for v in values.values()]))
     parts = flat.split([value.numel() for value in values.values()])
     return {name: part.view_as(value) for (name, value), part in zip(values.items(), parts, strict=True)}
 

@@ -1,30 +1,20 @@
-"""Benchmarks other than a training step: drawing episodes, testing, memory, and `predict`."""
+"""Benchmarks other than a training step: drawing episodes, testing, and memory."""
 
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 import timeit
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
 from matplotlib.figure import Figure
-from PIL import Image
 
 import datamodules
 import fewshot
 import fewshot.cli
-from benchmarks.contenders import Contender, first_step, peak_of, run_ours, run_peer
-from datamodules.storage.images import ImageFormat
+from benchmarks.contenders import Contender, first_step, run_ours, run_peer
 from fewshot import keep_freed_memory
-from fewshot.networks.pretrained import DEFAULT_BACKBONE
-from fewshot.serving.adapted import untrained_learner
-from fewshot.serving.images import ImageTask
 
 Rows = list[dict[str, Any]]
 
@@ -130,49 +120,3 @@ def memory(options: Any) -> Rows:
     axes.legend(frameon=False)
     figure.savefig(options.figure, dpi=90)
     return rows
-
-
-def predict(options: Any) -> Rows:
-    """`predict`'s time outside the default backbone, and its peak memory by folder size under a small Conv4."""
-    keep_freed_memory()
-    source = datamodules.MiniImageNet(options.root).episode("val", 0)
-    with tempfile.TemporaryDirectory() as work:
-        folder = Path(work)
-        for i, (x, label) in enumerate(zip(source.query_x, source.query_y.tolist(), strict=True)):
-            (folder / "support" / str(label)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray((255 * x).byte().permute(1, 2, 0).numpy()).resize((500, 375)).save(folder / f"{i}.jpg")
-            os.link(folder / f"{i}.jpg", folder / "support" / str(label) / f"{i}.jpg")
-        for i in range(20_000):
-            (part := folder / "query" / str(i // 2000)).mkdir(parents=True, exist_ok=True)
-            os.link(folder / f"{i % 75}.jpg", part / f"{i}.jpg")
-        tiny = "--pretrain null --model.network.filters 8 --trainer.max_steps 1 --trainer.limit_val_batches 0"
-        fewshot.cli.run(
-            [
-                "fit",
-                "--preset",
-                "mini-imagenet-protonet",
-                f"--data.root={options.root}",
-                f"--run_dir={folder}/run",
-                *tiny.split(),
-            ]
-        )
-        learner, inside = untrained_learner(DEFAULT_BACKBONE), []
-        task = ImageTask(learner, ImageFormat(224), folder / "support")
-        backbone = learner.network.get_submodule("backbone")
-        backbone.register_forward_pre_hook(lambda *_: inside.append(-time.perf_counter()))
-        backbone.register_forward_hook(lambda *_: inside.append(time.perf_counter()))
-        total = timeit.timeit(lambda: list(task.label(folder / "query" / "0")), number=1)
-        row = {
-            "2,000 images, s": round(total, 1),
-            "overhead over the backbone": f"{total / sum(inside) - 1:.1%}",
-        }
-        for count, query in (("2,000", "query/0"), ("20,000", "query")):
-            line = f"-m fewshot predict --run_dir run --support support --query {query} --output out.csv"
-            process = subprocess.Popen([sys.executable, *line.split()], cwd=folder, stdout=subprocess.DEVNULL)
-            while process.poll() is None:
-                with suppress(OSError, IndexError):
-                    row[f"peak MB, {count}"] = round(peak_of(process.pid))
-                time.sleep(0.2)
-            if process.returncode:
-                raise SystemExit("fewshot predict failed.")
-    return [row]

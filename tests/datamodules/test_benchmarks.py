@@ -214,9 +214,23 @@ def test_the_cache_follows_the_source_and_survives_damage(source, tmp_path):
 
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
-    """A folder that a server on loopback offers for download."""
+    """A folder that a server on loopback offers for download, to this package alone and at the third try."""
     (folder := tmp_path / "served").mkdir()
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    monkeypatch.setattr("datamodules.storage.download._PAUSES", (0, 0, 0))
+    mishaps = ["busy", "cut short"]
+
+    class Unreliable(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if not self.headers["User-Agent"].startswith("fewshot/"):
+                self.send_error(403)
+            elif not mishaps:
+                super().do_GET()
+            elif mishaps.pop() == "busy":
+                self.send_error(503)
+            else:
+                self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\npart")
+
+    handler = functools.partial(Unreliable, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("FEWSHOT_MIRROR", f"http://127.0.0.1:{server.server_port}")
@@ -241,16 +255,19 @@ def test_missing_omniglot_downloads_once_and_leaves_the_root_alone(mirror, omnig
 
 def test_missing_mini_imagenet_downloads(mirror, mini_imagenet, monkeypatch):
     write_layout("cache", mini_imagenet, mirror)
-    for split, (name, _) in list(datamodules.sources.mini_imagenet.DOWNLOADS.items()):
-        md5 = hashlib.md5((mirror / name).read_bytes()).hexdigest()
-        monkeypatch.setitem(datamodules.sources.mini_imagenet.DOWNLOADS, split, (name, md5))
+    with pytest.raises(InputError, match="lacks 600 images"):
+        MiniImageNet(queries=2).setup("test")
+    source = datamodules.sources.mini_imagenet
+    classes = {split: frozenset(MiniImageNet(mini_imagenet).load(split).classes) for split in source.CLASSES}
+    monkeypatch.setattr(source, "CLASSES", classes)
+    monkeypatch.setattr(source, "IMAGES_PER_CLASS", 6)
     assert fingerprints(MiniImageNet(queries=2)) == fingerprints(MiniImageNet(mini_imagenet, queries=2))
 
 
 def test_a_warning_page_in_place_of_a_download_is_refused_and_not_kept(mirror, tmp_path):
     (mirror / "mini-imagenet-cache-test.pkl").write_text("<html>Too large to scan for viruses</html>")
-    with pytest.raises(InputError, match=r"checksum is wrong. Put one of these"):
+    with pytest.raises(InputError, match=r"sent something other.*Put one of these"):
         MiniImageNet().setup("test")
-    with pytest.raises(InputError, match=r"Could not download .*Put images_background.zip"):
+    with pytest.raises(InputError, match=r"Could not download .*HTTP 404.*Put images_background.zip"):
         Omniglot().setup("test")
     assert not [path for path in tmp_path.glob("cache/**/*") if path.is_file() and path.suffix != ".lock"]

@@ -60,6 +60,8 @@ def test_a_table_reads_as_the_clean_one(name, tmp_path):
         ("label,x\na,1\nb,2\nTotal,3\n", "row 4 looks like a row of totals"),
         ("label\tx\na\t1.200\nb\t950\n", "decimal mark"),
         ("label,x\n", "no rows"),
+        ("title\n\nlabel,x\na\nb,1,5\n", "row 5 has more cells"),
+        pytest.param("label,x\n" + "a,1\n" * 300_000 + "caf\xe9,1\n", "not utf-8 text", id="late byte"),
     ],
 )
 def test_a_faulty_or_ambiguous_table_names_the_cause(text, message, tmp_path):

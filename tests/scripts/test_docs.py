@@ -29,7 +29,10 @@ def files(cli, photos, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
 
 
-@pytest.mark.parametrize("page", ["runs", "data", "own-data", "own-method", "lightning", "learn2learn", "../README"])
+@pytest.mark.parametrize(
+    "page",
+    ["runs", "data", "own-data", "own-method", "labelling", "reinforcement", "lightning", "learn2learn", "../README"],
+)
 def test_a_pages_examples_run(page, cli, files):
     if page == "learn2learn":
         pytest.importorskip("learn2learn", reason="scripts/test.sh installs learn2learn")

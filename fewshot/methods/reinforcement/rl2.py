@@ -97,7 +97,7 @@ class RL2(PolicyLearner):
         self,
         network: nn.Module,
         *,
-        trace: float = 0.3,
+        trace: float = 0.9,
         entropy: float = 0.01,
         value_weight: float = 0.02,
         value_scale: float = 10.0,

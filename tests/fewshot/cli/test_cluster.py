@@ -1,7 +1,9 @@
 """Several processes, signals and resuming."""
 
+import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -13,8 +15,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
+from fewshot import InputError
 from fewshot.runs.signals import UNFINISHED
 from tests import ranks
+from tests.fewshot.test_waiting import Counted
 from tests.helpers import REPOSITORY, command, stored
 
 
@@ -114,6 +118,42 @@ def test_a_signal_to_one_rank_stops_both_and_another_layout_finishes_the_run(cli
     cli(f"{fit} cut")
     cli(f"{fit} whole")
     assert_close(stored("cut")["state_dict"], stored("whole")["state_dict"])
+
+
+class Collectives(lightning.Callback):
+    """Writes the collectives of each of the later steps."""
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step > 20:
+            self.counted.__exit__(None, None, None)
+            calls = {
+                name: n for name, n in self.counted.calls.items() if name in ("allreduce_", "broadcast_", "barrier")
+            }
+            with open(f"collectives{trainer.global_rank}", "a") as file:
+                print(json.dumps(calls), file=file)
+        if 20 <= trainer.global_step < trainer.max_steps:
+            self.counted = Counted().__enter__()
+
+
+def test_a_step_with_too_few_tasks_grows_and_costs_two_collectives(cli, omniglot, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    fit = f"fit --preset omniglot-protonet --data.root {omniglot} --run_dir run --data.train_ways 2"
+    fit += " --model.network.filters 4 --trainer.limit_val_batches 0 --trainer.max_steps 30"
+    two = command(*f"{fit} --trainer.devices 2 --trainer.callbacks+ {__name__}.Collectives".split(), env=os.environ)
+    assert "rises from 1 to 2" in two.communicate(timeout=200)[0] and two.returncode == 0
+    steps = list(map(json.loads, Path("collectives0").read_text().splitlines()))
+    # The gradient and the running statistics and, now and then, a vote or a log entry.
+    assert (
+        all(step.keys() == {"allreduce_"} for step in steps) and statistics.median(x["allreduce_"] for x in steps) == 2
+    )
+    assert cli(f"{fit} --trainer.callbacks+ {__name__}.Collectives") == 0  # One process takes it for the same run.
+
+
+def test_more_devices_than_slurm_launched_processes_are_refused(cli, monkeypatch):
+    for name, value in {"NTASKS": 1, "JOB_NAME": "job", "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    with pytest.raises(InputError, match=r"2 devices, but the job was launched with 1 process.*--ntasks-per-node=2"):
+        cli("fit --preset sinusoid-maml --trainer.devices 2")
 
 
 def test_when_a_rank_dies_the_job_ends(cli, monkeypatch):

@@ -165,3 +165,23 @@ def test_running_statistics_are_the_mean_of_what_stock_batch_norm_gives_each_tas
     assert_close(learner.network.blocks[1].norm.running_mean, mean)
     # Stock batch norm stores the unbiased variance, here of 12 × 8 × 8 values.
     assert_close(learner.network.blocks[1].norm.running_var - 0.9, (variance - 0.9) * 767 / 768)
+
+
+def test_mixed_effects_predicts_and_scores_as_the_gaussian_process_that_it_is():
+    learner, x, y = (
+        fewshot.MixedEffects(fewshot.MLP(2, 3), input_shape=[2], effects=3).double(),
+        torch.randn(9, 2).double(),
+        torch.randn(9, 1).double(),
+    )
+    for weight in (learner.shared, learner.spread):
+        torch.nn.init.normal_(weight)
+    z = torch.cat([torch.ones(9, 1), x, learner.network(x)], 1)
+    mean, kernel = (
+        z @ learner.shared,
+        z @ learner.spread @ learner.spread.T @ z.T + (2 * learner.log_noise).exp() * torch.eye(9),
+    )
+    expected = mean[5:] + kernel[5:, :5] @ torch.linalg.solve(kernel[:5, :5], y[:5] - mean[:5])
+    torch.testing.assert_close(learner.adapt(x[:5], y[:5])(x[5:]), expected)
+    likelihood = torch.distributions.MultivariateNormal(mean[:, 0], kernel).log_prob(y[:, 0]) / 9
+    loss = learner.meta_loss(datamodules.Episode(x[:5], y[:5], x[5:], y[5:])).loss
+    assert loss.item() == pytest.approx(-likelihood.item() - np.log(2 * np.pi) / 2)
