@@ -1,6 +1,7 @@
 """The `fewshot` command. This file imports nothing slow, so that `--help` answers at once."""
 
 import difflib
+import gc
 import importlib
 import io
 import os
@@ -57,8 +58,11 @@ def _module(command: str) -> ModuleType:
 def _load(command: str) -> None:
     """Import a command. Libraries turn an interruption of their imports into other errors, so Ctrl-C just exits."""
     before = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    gc.disable()  # Imports make a million lasting objects, and going through them takes a second, and more at exit.
     _module(command)
     importlib.import_module("fewshot.cli.process").configure_process()
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGINT, before)
 
 

@@ -125,7 +125,9 @@ def _import_classes(settings: Config) -> None:
     """The parser would report an error in the user's module as a wrong option, and knows only imported classes."""
     for package in (datamodules, fewshot):
         for name in package.__all__:
-            if name[0].isupper():
+            if (
+                name[0].isupper() and name != "Classifier"
+            ):  # It is no option's value, and scikit-learn is slow to import.
                 getattr(package, name)
     for path in filter(None, (import_path(settings.get(prefix)) for prefix in _CLASSES)):
         resolve(path, None)

@@ -1,15 +1,15 @@
 data/navigation:
-  data: {class_path: datamodules.Navigation, tasks_per_step: 12, val_episodes: 60}
-  trainer: {max_steps: 700, val_check_interval: 100, log_every_n_steps: 10, gradient_clip_val: 1.0}
+  data: {class_path: datamodules.Navigation, tasks_per_step: 32, val_episodes: 100}
+  trainer: {max_steps: 450, val_check_interval: 90, log_every_n_steps: 10, gradient_clip_val: 1.0}
 
 part/navigation-maml:
   model: &navigating
     class_path: fewshot.PolicyMAML
-    network: {class_path: fewshot.Policy, deviation: 0.7, least_deviation: 0.2}
+    network: {class_path: fewshot.Policy, hidden: [64], deviation: 0.7, least_deviation: 0.12}
     inner_steps: 2
     eval_inner_steps: 3
-    inner_lr: 0.3
-    inner_decay: 0.4
+    inner_lr: 0.26
+    inner_decay: 0.42
     trace: 0.7
     learn_rates: true
     lr: 0.01
@@ -17,14 +17,14 @@ part/navigation-maml:
 
 navigation-maml: {extends: [part/navigation-maml]}
 navigation-fomaml:
-  model: {<<: *navigating, class_path: fewshot.PolicyFOMAML, lr: 0.003}
-  trainer: {max_steps: 300}
+  model: {<<: *navigating, class_path: fewshot.PolicyFOMAML, learn_rates: false, lr: 0.001}
+  trainer: {max_steps: 180, val_check_interval: 30}
 navigation-reptile:
   model: {<<: *navigating, class_path: fewshot.PolicyReptile, inner_steps: 3, learn_rates: false, lr: 0.5}
-  trainer: {max_steps: 200}
+  trainer: {max_steps: 90, val_check_interval: 30}
 navigation-joint:
   model: {<<: *navigating, class_path: fewshot.PolicyJoint, learn_rates: false, lr: 0.003}
-  trainer: {max_steps: 300}
+  trainer: {max_steps: 180, val_check_interval: 30}
 
 part/tabular-rl2:
   data: {tasks_per_step: 128, epochs: 2, val_episodes: 2000, test_episodes: 10000}

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import sklearn.linear_model
 import sklearn.neighbors
