@@ -81,6 +81,7 @@ EXTRAS = {
     "predict": commands.predict,
     "commands": commands.commands,
     "table": commands.table,
+    "families": protocols.families,
     "varying": protocols.varying,
     "heads": protocols.heads,
 }

@@ -19,6 +19,7 @@ def isolated(tmp_path_factory):
         base = tmp_path_factory.getbasetemp()
         patch.setenv("FEWSHOT_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
         patch.setenv("FEWSHOT_MIRROR", "nowhere:/")
+        patch.setattr("fewshot.runs.sizing.cpu_has_bfloat16", lambda: False)  # The same on every machine.
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
 

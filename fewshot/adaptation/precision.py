@@ -1,4 +1,4 @@
-"""The arithmetic that tasks run in on a GPU."""
+"""Devices, and the arithmetic that tasks run in on them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +27,11 @@ def exact_kernels(device: torch.device) -> Iterator[None]:
         yield
     finally:
         cudnn.allow_tf32, cudnn.deterministic = before
+
+
+def cpu_has_bfloat16() -> bool:
+    """Without these instructions, it is emulated, and slower than float32."""
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 def usable_device(name: str) -> torch.device:

@@ -88,7 +88,7 @@ class _Stage:
     def __init__(self, run: Run) -> None:
         self.cli, self.typed = (
             FitCommand("fit", __doc__, stage_settings(run.settings), []),
-            run.settings["pretrain_options"],
+            [*run.settings["pretrain_options"], "trainer.precision"],
         )
         self.settings = {key: value for key, value in self.cli.settings.items() if key not in ("trust", "run_dir")}
         # A stage is known by its settled settings, which do not depend on its folder.

@@ -2,7 +2,7 @@
 
 An entry is merged over the entries that it lists under `extends`. Those named `<data>-<method>` extend
 `data/<data>` and `method/<method>` without saying so. Beside a `class_path`, other keys are its arguments.
-`pretrain` names the preset whose network it starts from.
+`pretrain` names the preset whose network it starts from, and `bfloat16` says that it loses nothing in that precision.
 """
 
 import difflib
@@ -41,6 +41,10 @@ def settings(name: str) -> Entry:
 def about(name: str) -> str:
     """A line on what the preset runs."""
     return _composed(_known(name))["about"]
+
+
+def takes_bfloat16(name: str | None) -> bool:
+    return name in names() and _composed(str(name)).get("bfloat16", False)
 
 
 def deviations(name: str) -> list[str]:

@@ -8,6 +8,7 @@ part/mini-imagenet-supervised:
 
 # On validation classes, a longer or faster second stage only fits the 64 training classes more closely.
 part/mini-imagenet-pretrained:
+  bfloat16: true
   pretrain: mini-imagenet-simpleshot
   data: {train_ways: 10, train_shots: 5, train_queries: 5, tasks_per_step: 1}
   model: {network: {square_root: true}, lr: 0.0001, warmup: 0.1}
@@ -23,6 +24,7 @@ part/mini-imagenet-gradient:
   model: {inner_lr: 0.001}
 
 mini-imagenet-simpleshot:
+  bfloat16: true
   extends: [part/mini-imagenet-supervised]
   model: {lr: 0.008, weight_decay: 0.05, warmup: 0.02}
   trainer: {max_steps: 24000, val_check_interval: 6000}

@@ -24,12 +24,14 @@ part/omniglot-any-ways:
     weight_decay: 0.05
 
 part/omniglot-after-maml:
+  bfloat16: true
   extends: [part/omniglot-any-ways]
   pretrain: omniglot-maml
   model: {network: {round_up: true}, keep_statistics: false, lr: 0.0003, warmup: 0.1}
   trainer: {max_steps: 100, val_check_interval: 100}
 
 part/omniglot-after-protonet:
+  bfloat16: true
   extends: [part/omniglot-metric]
   pretrain: omniglot-protonet
   data: {augment: true}
@@ -40,6 +42,7 @@ part/omniglot-muon:
   model: {optimizer: muon, lr: 0.005}
 
 omniglot-protonet:
+  bfloat16: true
   extends: [part/omniglot-metric]
   data: {augment: true, val_episodes: 1000}
   model: {network: {round_up: true}, temperature: 32.0, optimizer: muon, weight_decay: 0.1}
@@ -69,6 +72,7 @@ omniglot-incontext:
   model: {network: {strided: true}, optimizer: muon, lr: 0.002, warmup: 0.05, heads: 2}
   trainer: {max_steps: 6000, val_check_interval: 1000}
 omniglot-maml:
+  bfloat16: true
   extends: [part/omniglot-any-ways]
   model: {network: {round_up: true}, weight_decay: 0.1}
   trainer: {max_steps: 4200, val_check_interval: 1400}

@@ -26,7 +26,7 @@ from fewshot.runs.keeper import RunKeeper
 from fewshot.runs.options import check_trainer_options, refuse_idle
 from fewshot.runs.provenance import RunRecord
 from fewshot.runs.signals import Interrupted
-from fewshot.runs.sizing import fill_sizes, give_each_process_a_task, sizes_that_fit
+from fewshot.runs.sizing import choose_precision, fill_sizes, give_each_process_a_task, sizes_that_fit
 from fewshot.runs.stage import settle_stage
 from fewshot.runs.starting import init_from
 from fewshot.training.checkpoints import Checkpoint, read_checkpoint, record_of
@@ -71,8 +71,9 @@ class Run:
         resuming = folder.last.exists() and folder.config_file.exists()
         earlier = folder.read_config() if resuming else None
         check_trainer_options(settings["trainer"], True, earlier["trainer"] if earlier else {})
-        if raised := give_each_process_a_task(settings, typed, earlier):
-            say(raised)
+        for settle in (give_each_process_a_task, choose_precision):
+            if remark := settle(settings, typed, earlier):
+                say(remark)
         self.stored = read_checkpoint(folder.last) if folder.last.exists() else None
         self.data = self._build_data()
         remark = settle_stage(settings, self._chosen(), on_line, earlier)
@@ -197,6 +198,7 @@ class Run:
         logger = TensorBoardLogger(self.folder.tensorboard, "", "", default_hp_metric=False, purge_step=step + 1)
         return {
             "plugins": [AtomicCheckpointIO()],
+            "precision": options["precision"],
             "logger": [logger],
             "val_check_interval": interval,
             "default_root_dir": self.folder.path,

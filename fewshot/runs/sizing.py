@@ -6,6 +6,8 @@ import torch
 
 from datamodules import ClassTasks, EpisodicDataModule, Split, TaskStream
 from datamodules.base import Dimensions
+from fewshot import presets
+from fewshot.adaptation.precision import cpu_has_bfloat16
 from fewshot.recipes.building import flatten, resolve
 from fewshot.recipes.recording import Recipe
 from fewshot.runs.folder import Config
@@ -81,3 +83,18 @@ def give_each_process_a_task(settings: Config, typed: Collection[str], stored: C
         f"Each of the {processes} processes needs a task, so --data.tasks_per_step rises from {before} to {processes}. "
         "The steps and the learning rate stay as they are."
     )
+
+
+def choose_precision(settings: Config, typed: Collection[str], stored: Config | None) -> str:
+    """Take bfloat16, in place, where the preset allows it and the processor has it. Returns a remark."""
+    trainer = settings["trainer"]
+    if trainer["precision"] or "trainer.precision" in typed or not presets.takes_bfloat16(settings["preset"]):
+        return ""
+    if stored:
+        trainer["precision"] = "bf16-mixed" if stored["trainer"]["precision"] == "bf16-mixed" else None
+        return ""
+    on_cpu = trainer["accelerator"] == "cpu" or (trainer["accelerator"] == "auto" and not torch.cuda.is_available())
+    if not (on_cpu and cpu_has_bfloat16()) or {"model", "model.network"} & set(typed):
+        return ""
+    trainer["precision"] = "bf16-mixed"
+    return "This processor has bfloat16, so the preset trains in it. `--trainer.precision 32-true` keeps float32."

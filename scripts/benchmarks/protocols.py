@@ -1,4 +1,4 @@
-"""Benchmarks of episodes that vary in shape, and of transductive heads."""
+"""Benchmarks of each family of methods, of episodes that vary in shape, and of transductive heads."""
 
 import statistics
 import time
@@ -17,6 +17,8 @@ from datamodules.storage.items import ArrayItems
 
 Rows = list[dict[str, Any]]
 EPISODES = 1000
+FAMILIES = [f"sinusoid-{method}" for method in ("fomaml", "metasgd", "reptile", "lstm", "ridge", "incontext")]
+FAMILIES += ["subspace-logistic", "subspace-matching", "navigation-maml", "bandit-rl2"]
 # EasyFSL scores one episode at a time, so a part of them is timed, and scaled.
 _PEERS_SHARE = 20
 
@@ -40,6 +42,29 @@ def varying(options: Any) -> Rows:
         a, b = (statistics.mean(each.seconds[1:]) for each in (fixed, mixed))
         rows.append(
             {"preset": name, "fixed, ms": round(1e3 * a), "varying, ms": round(1e3 * b), "ratio": f"{b / a:.2f}"}
+        )
+    return rows
+
+
+def families(options: Any) -> Rows:
+    """A step of one preset of each family, beside the same method as a plain loop over tasks."""
+    rows, plain = [], "--model.tasks_per_chunk 1"
+    for name in FAMILIES:
+        loop = plain + " --model.compile false" * (not name.startswith(("navigation", "bandit")))
+        field = [Contender(run_ours, name, options.root, *words.split(), brief=True) for words in ("", loop)]
+        for _ in range(1 + options.rounds):  # The first round warms up.
+            for contender in field:
+                contender.run(max(2, 2 * int(0.2 / (contender.seconds or [1])[-1])))
+        for contender in field:
+            contender.stop()
+        ours, theirs = (statistics.median(each.seconds[1:]) for each in field)
+        rows.append(
+            {
+                "preset": name,
+                "ms": f"{1e3 * ours:.3g}",
+                "in a plain loop": f"{1e3 * theirs:.3g}",
+                "ratio": f"{theirs / ours:.1f}",
+            }
         )
     return rows
 

@@ -17,6 +17,7 @@ FIXED_HEAD = (
     "--model.any_ways false --model.network.strided true --data.train_ways 5 --data.augment false "
     "--model.weight_decay 0 --model.warmup 0"
 )
+_PLAIN = "--trainer.limit_val_batches", "0", "--trainer.precision", "32-true"
 FROM_SCRATCH = "--pretrain null --model.network.window 1 --model.network.square_root false --trainer.max_steps 3000"
 WORKLOADS = {
     "sinusoid-maml": Workload(
@@ -61,5 +62,6 @@ WORKLOADS = {
 
 def fit_options(name: str, root: str | None) -> list[str]:
     """The preset of that name, at its full length, with the workload's sizes and no validation."""
-    data = [] if name.startswith("sinusoid") or root is None else ["--data.root", root]
-    return ["--preset", name, *data, *WORKLOADS[name].options.split(), "--trainer.limit_val_batches", "0"]
+    data = ["--data.root", root] if root and name.startswith(("omniglot", "mini-imagenet")) else []
+    sizes = WORKLOADS[name].options.split() if name in WORKLOADS else []
+    return ["--preset", name, *data, *sizes, *_PLAIN]

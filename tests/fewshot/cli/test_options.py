@@ -278,3 +278,21 @@ def test_early_stopping_follows_validations_at_any_interval(cli):
         cli(f"{SINE} {stopper} val_loss")
     assert cli(f"{SINE} --trainer.max_steps 30 --trainer.val_check_interval 1 {stopper} val/loss") == 0
     assert stored("run")["global_step"] == 4
+
+
+def test_a_preset_takes_bfloat16_where_the_processor_has_it_and_a_run_keeps_what_it_began_in(
+    cli, omniglot, monkeypatch
+):
+    def precision(run, has_it, options=""):
+        seen = []
+        monkeypatch.setattr("fewshot.runs.sizing.cpu_has_bfloat16", lambda: has_it)
+        monkeypatch.setattr(
+            "fewshot.cli.progress.Announcer.on_fit_end", lambda _, trainer, __: seen.append(trainer.precision)
+        )
+        small = f"--data.root {omniglot} --data.train_ways 2 --model.network.filters 4 --trainer.limit_val_batches 0"
+        cli(f"fit --preset omniglot-protonet --run_dir {run} {small} --trainer.max_steps 1 {options}")
+        return seen[0]
+
+    assert precision("a", True) == precision("a", False, "--trainer.max_steps 2") == "bf16-mixed"
+    assert precision("b", False) == precision("b", True, "--trainer.max_steps 2") == "32-true"
+    assert precision("c", True, "--trainer.precision 32-true") == "32-true"
