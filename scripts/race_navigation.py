@@ -1,6 +1,7 @@
 """Time `navigation-maml` to a return of −12 after one step, on tensors and on Gymnasium, one task at a time."""
 
 import contextlib
+import io
 import tempfile
 import time
 from typing import Any
@@ -71,7 +72,7 @@ def main() -> None:
         line += f" --trainer.callbacks+ {__name__}.Finish"
         with tempfile.TemporaryDirectory() as folder:
             try:
-                with contextlib.redirect_stdout(None):
+                with contextlib.redirect_stdout(io.StringIO()):
                     fewshot.cli.run([*line.split(), "--run_dir", folder, "--trainer.enable_progress_bar", "false"])
                 print(f"| {name} | not reached |")
             except Finish.Reached as reached:

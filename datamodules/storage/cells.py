@@ -37,7 +37,6 @@ _GAPS = (
     "?",
     ".",
 )
-_SPACE = r"[\s\x{a0}\x{202f}]"
 _UNIT = r"%|(?:us|[acr])?\p{Sc}|usd|eur|gbp|chf|jpy|cad|aud|inr|cny|kr|zł"
 _NUMERAL = r"^[-+]?([\d.,]*\d[.,]?(e[-+]?\d+)?|inf|infinity)$"
 _NUMERIC_DATE = r"^(\d{1,2})([-/.])(\d{1,2})([-/.](?:\d{4}|\d\d)\b)"
@@ -93,7 +92,7 @@ class Cells:
     @cached_property
     def lowered(self) -> Any:
         """In lower case, and null where a value is missing."""
-        cells = pc.utf8_lower(self._strings)
+        cells = pc.utf8_lower(pc.utf8_normalize(self._strings, "NFKC"))
         return pc.if_else(pc.is_in(cells, pa.array(_GAPS)), None, cells)
 
     @cached_property
@@ -121,7 +120,7 @@ class Cells:
     @cached_property
     def _numerals(self) -> Any:
         """Only a sign, digits and marks, in cells that hold numbers."""
-        return _bare(self.lowered) if _found(self.lowered, r"[^-\d.,]").any() else self.lowered
+        return _bare(self.lowered) if _found(self.lowered, r"[^-\d.,]|-$").any() else self.lowered
 
     def holds(self) -> str:
         """`number`, `date` or `text`: what most of its cells are."""
@@ -233,9 +232,10 @@ def _not_grouping(mark: str, other: str) -> str:
 def _bare(cells: Any) -> Any:
     for pattern, replacement in (
         (r"\x{2212}", "-"),
-        (rf"{_SPACE}*({_UNIT}){_SPACE}*", ""),
-        (rf"({_SPACE}|['\x{{2019}}])(\d{{3}})", r"\2"),
+        (rf"\s*({_UNIT})\s*", ""),
+        (r"[\s'\x{2019}](\d{3})", r"\1"),
         (r"^\((.*)\)$", r"-\1"),  # An accountant's negative.
+        (r"^([\d.,]+)-$", r"-\1"),
         ("^true$", "1"),
         ("^false$", "0"),
     ):

@@ -67,7 +67,7 @@ def _categories(cells: Cells) -> Any:
     import pandas as pd
 
     codes = cells.lowered.fill_null("").combine_chunks().dictionary_encode()
-    return pd.Categorical([folded(name) for name in codes.dictionary.to_pylist()])[codes.indices.to_numpy()]
+    return pd.Categorical([folded(name).rstrip(".") for name in codes.dictionary.to_pylist()])[codes.indices.to_numpy()]
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,7 @@ class TableFormat:
     def encoded(self, table: TableFile, with_target: bool = False) -> Values:
         """The (rows, inputs) values in their own units, and then perhaps the target. NaN stands for a missing one."""
         names = [*self.features, *([self.target] if self.target and with_target else [])]
+        _refuse_footnote(table, names)
         decimal = _decimal(table, [name for name in names if self._column(name).kind == "number"])
         parts = (self._column(name).encoded(table.column(name), decimal, table.reading.day_first) for name in names)
         columns = [x for part in parts for x in part]
@@ -136,6 +137,13 @@ class TableFormat:
             if (odd := ~part.any(1) if unknown else np.isnan(part[:, 0]) & (not column.gaps)).any():
                 what = "a new category, which counts as none" if unknown else "no value, so the mean is taken"
                 warnings.warn(f"{cells.where(odd.argmax())} has {what} ({odd.sum():,} such cell(s)).", stacklevel=1)
+
+
+def _refuse_footnote(table: TableFile, names: Sequence[str]) -> None:
+    """It would pass for a row of gaps."""
+    first, *others = table.columns
+    if len(others) > 1 and first.key not in map(folded, names) and all(x.cells[-1].as_py() == "" for x in others):
+        raise InputError(f"{table.path}, row {first.rows[-1]} has only its first cell, like a footnote. Remove it.")
 
 
 def _blocks(rows: int) -> Iterator[slice]:

@@ -17,13 +17,13 @@ part/navigation-maml:
 
 navigation-maml: {extends: [part/navigation-maml]}
 navigation-fomaml:
-  model: {<<: *navigating, class_path: fewshot.PolicyFOMAML, learn_rates: false, lr: 0.001}
+  model: {<<: *navigating, class_path: fewshot.PolicyFOMAML, inner_lr: 0.07, inner_decay: 0.5, learn_rates: false, lr: 0.001}
   trainer: {max_steps: 180, val_check_interval: 30}
 navigation-reptile:
   model: {<<: *navigating, class_path: fewshot.PolicyReptile, inner_steps: 3, learn_rates: false, lr: 0.5}
   trainer: {max_steps: 90, val_check_interval: 30}
 navigation-joint:
-  model: {<<: *navigating, class_path: fewshot.PolicyJoint, learn_rates: false, lr: 0.003}
+  model: {<<: *navigating, class_path: fewshot.PolicyJoint, inner_lr: 0.07, inner_decay: 0.5, learn_rates: false, lr: 0.003}
   trainer: {max_steps: 180, val_check_interval: 30}
 
 part/tabular-rl2:

@@ -28,6 +28,7 @@ VARIANTS = {
     "wrapped": 'label,"x\n","\ny"\n007,1.5,-2,,\nNA,1200.25,0.125,,\n',
     "money": 'label,x,y\n007,$1.50,($2.00)\nNA,"$1,200.25",0.125\n',
     "euros": "label;x;y\n007;1,50 €;-2%\nNA;1.200,25 €;0,125 %\n",
+    "ledger": "label,x,y\n007,１．５,2-\nNA,1\u202f200.25,0.125\n",
     "spaced": 'label, x, y\r007, "1.5", -2\rNA, "1,200.25", 0.125',
     "short": "label,x,y,\n007,1.5,-2\n \nNA,1200.25,0.125,\n",
     "indexed": ",label,x,y\n0,007,1.5,-2\n,label,x,y\n1,NA,1200.25,0.125\n",
@@ -146,6 +147,12 @@ def test_a_column_that_names_rows_or_classes_is_no_feature(name, values, shuffle
     with pytest.warns(UserWarning, match=name):
         assert Table(tmp_path / "t.csv", label="kind").format.features == ["x", "n"]
     assert Table(tmp_path / "t.csv", label="kind", features=["x", name]).format.features == ["x", name]
+
+
+def test_a_footnote_is_no_row_of_gaps(tmp_path):
+    (tmp_path / "t.csv").write_text(noise().to_csv(index=False) + "Source: a survey\n")
+    with pytest.raises(InputError, match=r"row 302.*footnote"):
+        Table(tmp_path / "t.csv", label="kind").setup("fit")
 
 
 def test_a_timestamp_of_sorted_rows_is_no_feature_but_a_measurement_that_sorts_them_is(tmp_path):
