@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, require_at_least
 from datamodules.family import TaskFamily
 from datamodules.sampling.environments import Environments, Play, Spaces, Transition
 from datamodules.sampling.randomness import Draws
@@ -36,6 +36,10 @@ def _spaces_of(env: Any) -> Spaces:
     return Spaces(int(spaces.flatdim(seen)), done.low.size, bounds)
 
 
+def _time_limit(env: Any) -> int | None:
+    return env.get_wrapper_attr("_max_episode_steps") if env.has_wrapper_attr("_max_episode_steps") else None
+
+
 class Vectorised(Environments):
     """`make` builds a task's environment from that task's generator, once for each rollout."""
 
@@ -43,15 +47,19 @@ class Vectorised(Environments):
         super().__init__(draws)
         self.make = make
         self._vector: Any = None
-        self.example = make(np.random.default_rng(draws.seeds[0]))
-        self.spaces, limit = _spaces_of(self.example), horizon or getattr(self.example.spec, "max_episode_steps", None)
-        if not limit:
+        # The same for every batch, so that no task depends on which others come with it.
+        self.example = make(np.random.default_rng(0))
+        self.spaces, self._stated = _spaces_of(self.example), horizon is not None
+        if (limit := horizon if self._stated else _time_limit(self.example)) is None:
             raise InputError("This environment states no time limit. Give a `horizon`.")
+        require_at_least(1, horizon=limit)
         self.horizon = limit
 
     @classmethod
     def of_one(cls, environment: Any, horizon: int | None, seed: int) -> "Vectorised":
         """From an environment, which is copied and left as it is, or a function of no arguments that makes one."""
+        if isinstance(getattr(environment, "unwrapped", None), require_gymnasium().utils.EzPickle):
+            raise InputError("A copy of this environment would lose any changes to it. Pass a function that makes one.")
         make = environment if callable(environment) else partial(copy.deepcopy, environment)
         return cls(Draws(seed, "adapt", [0]), lambda _: make(), horizon)
 
@@ -60,6 +68,8 @@ class Vectorised(Environments):
             raise InputError(
                 f"All tasks need the same spaces, but task {index} has {spaces!r}, and not {self.spaces!r}."
             )
+        if not self._stated and _time_limit(env) != self.horizon:
+            raise InputError("The tasks have different time limits. Give the longest as `horizon`.")
         return env
 
     def flattened(self, observation: Any) -> Any:
@@ -78,6 +88,8 @@ class Vectorised(Environments):
             tasks = zip(self.draws.indices, self.draws.seeds, strict=True)
             makers = [partial(self._copy, *task) for task in tasks for _ in range(rollouts)]
             self._vector = gymnasium.vector.SyncVectorEnv(makers, observation_mode="different")
+            if len({id(env.unwrapped) for env in self._vector.envs}) < len(makers):
+                raise InputError("Each rollout needs an environment of its own. Make a new one at each call.")
         vector = self._vector
         plain = isinstance(vector.single_observation_space, gymnasium.spaces.Box)
 

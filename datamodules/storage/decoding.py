@@ -40,7 +40,10 @@ Picture = Image.Image | Bands
 def picture_of(image: Image.Image | NDArray[Any]) -> Picture:
     """An image in memory. An array is (height, width), or has one to four bands last or first."""
     if isinstance(image, Image.Image):
-        return Bands(np.atleast_3d(np.asarray(image))) if image.mode.startswith(("I", "F")) else image
+        if not image.mode.startswith(("I", "F")):
+            return image
+        negative = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+        return _bands(np.atleast_3d(np.asarray(image)), negative, 16)
     if image.ndim == 3 and image.shape[0] <= 4 < image.shape[2]:
         image = image.transpose(1, 2, 0)
     if (
@@ -69,7 +72,8 @@ def decode(file: Path | IO[bytes], name: object = None, least: int | None = None
         # Not `exif_transpose`, which writes the tags back and fails on any that is malformed.
         turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         animated = image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
-        picture = picture_of(image if turn is None else image.transpose(turn))
+        upright = image if turn is None else image.transpose(turn)
+        picture = picture_of(upright.copy() if plain else upright)  # A copy has no tags.
     if animated:
         warnings.warn(f"{name or file} is an animation. Only its first frame is read.", stacklevel=1)
     return picture
@@ -141,7 +145,11 @@ def _tiff_bands(stream: Any, index: int) -> Bands | None:
     values = np.moveaxis(page.asarray(squeeze=False)[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
     shown = 3 if page.samplesperpixel >= 3 else 1
     claims_opacity = page.samplesperpixel == colours + 1 and any(page.extrasamples)
-    values, negative = values[..., : shown + claims_opacity], page.photometric == _WHITE_IS_ZERO
-    if negative and values.dtype.kind == "u" and values.min() > 0.75 * (top := 2**page.bitspersample - 1):
-        values, negative = top - values, False  # Few bits, counted down from the top of many.
-    return Bands(values, negative, page.tags.valueof("Orientation", 1))
+    bands = _bands(values[..., : shown + claims_opacity], page.photometric == _WHITE_IS_ZERO, page.bitspersample)
+    return bands._replace(orientation=page.tags.valueof("Orientation", 1))
+
+
+def _bands(values: NDArray[Any], negative: bool, bits: int) -> Bands:
+    if negative and values.dtype.kind == "u" and values.min() > 0.75 * (top := 2**bits - 1):
+        return Bands(top - values)  # Few bits, counted down from the top of many.
+    return Bands(values, negative)

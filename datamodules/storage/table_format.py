@@ -197,7 +197,7 @@ def settle_format(
     for name, kind in kinds.items():
         column, values = _described(cells := table.column(name), kind, training, decimal, table.reading.day_first)
         declared = start.features or name == start.target or folded(name) in stated
-        if reason := not declared and why_no_feature(cells, values, groups, not start.target):
+        if reason := not declared and why_no_feature(cells, values, groups, None if start.target else start.group):
             left_out.append(f"{name!r} ({reason})")
         else:
             columns[name] = replace(column, gaps=False) if name == start.target else column
@@ -206,7 +206,11 @@ def settle_format(
             f"{table.path} has no column left to use as a feature. Left out: {', '.join(left_out) or 'none'}."
         )
     if left_out:
-        warnings.warn(f"Not used as features, unless --data.features lists them: {', '.join(left_out)}.", stacklevel=1)
+        warnings.warn(
+            f"Not used as features: {', '.join(left_out)}. To use one, list it in --data.features (in `predict`, "
+            "--features, or --text if it holds the texts).",
+            stacklevel=1,
+        )
     format = replace(start, features=features, columns={name: x for name, x in columns.items() if x != Column()})
     values = format.encoded(table, with_target=True)
     return _with_scaling(format, values, training), values

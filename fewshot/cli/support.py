@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SOME_UNREADABLE = 1
 _READING = ("encoding", "decimal", "day_first", "sheet")
-_FITTING = ("support", "run_dir", "backbone", "tune", "size", "squash")
+_FITTING = ("support", "run_dir", "backbone", "tune", "size", "squash", "levels")
 
 
 def support_parser(command: str, description: str | None) -> Parser:
@@ -32,6 +32,9 @@ def support_parser(command: str, description: str | None) -> Parser:
     add("--tune", action="store_true", help="Fine-tune the backbone, if held-out examples show that it helps.")
     add("--size", type=int, help="The side of an image (default: the backbone's own, and 224 for DINOv2 small).")
     add("--squash", action="store_true", help="Keep the whole of each image, where the backbone would crop it.")
+    add("--levels", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="Of images of over 8 bits, if in doubt.")
+    add("--features", nargs="+", metavar="COLUMN", help="A table's inputs (default: all others but identifiers).")
+    add("--categories", nargs="+", metavar="COLUMN", help="Columns whose numbers are only names.")
     add("--text", metavar="COLUMN", help="The column of texts.")
     add("--label", metavar="COLUMN", help="The column of labels (default: label, or the run's).")
     add("--trust", action="append", default=[], metavar="MODULE", help=TRUST_HELP)
@@ -67,6 +70,8 @@ class Support:
             refuse_given(options, ("trust",), "there is no --run_dir")
         if not any(path and is_table(path) for path in (options.support, options.query)):
             refuse_given(options, (*_READING, "text", "label", "id"), "it is for tables, and none is given")
+        if options.classifier or options.run_dir or options.text or not is_table(options.support):
+            refuse_given(options, ("features", "categories"), "it is for a support table of features, with no run")
         if options.run_dir:
             self._read_run(options.run_dir)
         reading = {name: getattr(options, name) for name in _READING if getattr(options, name)}
@@ -74,7 +79,9 @@ class Support:
         run, self.regresses = self.trained, bool(self.trained.get("target"))
         table = run if run.get("kind") == "table" else None
         layout = Layout(run.get("group", "label"), run.get("text"), table, run.get("exact_labels", False))
-        self.files = Files(self._as_typed(layout), reading, options.id)
+        self.files = Files(
+            self._as_typed(layout), reading, options.id, options.features or [], options.categories or []
+        )
 
     def _read_run(self, run_dir: str) -> None:
         # These import Lightning, which is slow.
@@ -84,7 +91,7 @@ class Support:
         from fewshot.training.checkpoints import read_checkpoint
 
         self.trained = read_checkpoint(find_checkpoint(run_dir))["fewshot"]["preprocessing"] or {}
-        if not self.trained:
+        if self.trained.get("kind") not in ("image", "text", "table"):
             raise InputError("This run was not trained on image files, texts or a table. Use fewshot.load in Python.")
         if self.trained["kind"] != "text":
             refuse_given(self.options, ("text",), "this run does not read texts")

@@ -29,12 +29,17 @@ class Agent:
             ended: Whether that action ended an episode.
         """
         task = self._task
-        seen = task.tensor(task.flattened(observation) if isinstance(task, Vectorised) else observation).reshape(
-            1, 1, -1
-        )
-        if seen.numel() != task.spaces.observations or not seen.isfinite().all():
+        try:
+            seen = task.tensor(task.flattened(observation) if isinstance(task, Vectorised) else observation).reshape(
+                1, 1, -1
+            )
+            sound = seen.numel() == task.spaces.observations and (seen + reward).isfinite().all()
+        except (TypeError, ValueError, LookupError):
+            sound = False
+        if not sound:
             raise InputError(
-                f"The policy takes {task.spaces.observations} finite number(s), and got {observation!r:.80}."
+                f"The policy takes an observation of {task.spaces.observations} finite number(s) and a finite reward, "
+                f"and got {observation!r:.80} and {reward!r}."
             )
         alive, earned, over = (task.tensor([[float(x)]]) for x in (True, reward, ended))
         outputs = self._policy(Moment(seen, alive.bool(), self._action, earned, over.bool()))

@@ -83,7 +83,7 @@ class TabularRecurrent(Recorded, nn.Module):
             self.cell.bias_hh[hidden : 2 * hidden] = torch.linspace(0, math.log(50), hidden)
         width = 2 * hidden
         self.own, self.context = nn.Linear(hidden, width), nn.Linear(hidden + 1, width)
-        self.logit = nn.Linear(width, 1)
+        self.logit = nn.Linear(width, 1, bias=False)
         self.value = nn.Sequential(nn.Linear(2 * hidden + 1, 2 * width), nn.ReLU(), nn.Linear(2 * width, 1))
 
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:

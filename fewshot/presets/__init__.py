@@ -18,6 +18,7 @@ Entry = dict[str, Any]
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _FILES = ("parts", "sinusoid", "subspace", "omniglot", "mini-imagenet", "own-data", "reinforcement", "paper")
+_REWARDED = ("navigation", "bandit", "mdp", "cartpole")
 _PARTS = ("data/", "method/", "part/")
 
 
@@ -60,6 +61,8 @@ def _known(name: str) -> str:
         others = ", ".join(other.rpartition("-")[2] for other in names() if other.startswith(f"{data}-"))
         if data == "sinusoid" and entry.get("classifies"):
             raise InputError(f"{method} only classifies, and cannot do regression. These can: {others}.")
+        if method == "rl2" or data in _REWARDED:
+            raise InputError(f"There is no preset {name!r}. These are {data}'s: {others}.")
         raise InputError(
             f"There is no preset {name!r}. Take the nearest of {data}'s ({others}), and add "
             f"--model {entry['model']['class_path']}."

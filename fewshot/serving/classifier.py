@@ -22,7 +22,7 @@ from fewshot.networks.pretrained import DEFAULT_BACKBONE
 from fewshot.serving.encoders import Encoder, ImageEncoder, RowEncoder, TextEncoder
 from fewshot.serving.fitted import Fitted, head_for
 from fewshot.serving.held_out import familiarity, shuffled_within_classes
-from fewshot.serving.inputs import Skip, kind_of, listed, name_of, read_in_chunks, require_finite
+from fewshot.serving.inputs import Skip, kind_of, listed, name_of, read_in_chunks, require_finite, require_kind
 from fewshot.serving.tuning import tune
 
 MOST_EXAMPLES, MOST_CLASSES, MOST_TUNED_ON = 200_000, 10_000, 20_000
@@ -54,10 +54,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
     Args:
         backbone: A timm or a sentence-transformers model. By default, DINOv2 small or MiniLM.
         inputs: What the inputs are. `auto` takes strings for texts, unless most end as image files do.
-        reject: Label "" (among numbers, `None`) whatever is less familiar than all but this share of true members.
+        reject: Label "" (among numbers, −1 or lower) what is less familiar than all but this share of true members.
         tune: Fine-tune the backbone, and keep that if held-out examples show that it helps.
         size: The side of an image. By default the backbone's own, but 224 for the default one.
         squash: Squash each image to a square, rather than crop it as the backbone's publisher does.
+        levels: The values of black and white in images of over 8 bits. By default, the examples show them.
         run_dir: A trained run, whose preprocessing, network and method replace the backbone and the head.
         trust: Modules whose classes that run may build, beyond this package's.
         device: Where to compute.
@@ -78,6 +79,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tune: bool = False,
         size: int | None = None,
         squash: bool = False,
+        levels: Sequence[float] | None = None,
         run_dir: str | Path | None = None,
         trust: Collection[str] = (),
         device: str = "cpu",
@@ -86,7 +88,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     ) -> None:
         self.backbone, self.inputs, self.reject, self.tune = backbone, inputs, reject, tune
         self.size, self.squash, self.run_dir, self.trust = size, squash, run_dir, trust
-        self.device, self.bfloat16, self.seed = device, bfloat16, seed
+        self.levels, self.device, self.bfloat16, self.seed = levels, device, bfloat16, seed
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -100,13 +102,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
             skip: Is called with the position and the error of an input that cannot be read, which is then left out.
         """
         require_one_of(("auto", "image", "text", "features"), inputs=self.inputs)
-        if self.reject is not None and not 0 < self.reject < 1:
-            raise InputError(f"reject is a share between 0 and 1, such as 0.05, but is {self.reject}.")
+        _require_share(self.reject)
         X, y = listed(X), validate_data(self, y=y)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # That there are few of each class.
             check_classification_targets(y)
         classes, numbers = np.unique(y, return_inverse=True)
         kind = kind_of(X) if self.inputs == "auto" else self.inputs
+        require_kind(X, kind)
         if kind == "features":
             X = validate_data(self, X, dtype=np.float64, ensure_all_finite="allow-nan")
         if len(X) != len(y) or len(classes) < 2:
@@ -123,7 +125,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _encoder(self, kind: str) -> Encoder:
-        takes = {"image": ("backbone", "tune", "size", "squash", "bfloat16"), "text": ("backbone", "tune", "bfloat16")}
+        takes = {
+            "image": ("backbone", "tune", "size", "squash", "levels", "bfloat16"),
+            "text": ("backbone", "tune", "bfloat16"),
+        }
         for name in set(takes["image"]).difference(() if self.run_dir else takes.get(kind, ())):
             if getattr(self, name):
                 raise InputError(f"{name} has no effect with {'a run_dir' if self.run_dir else kind}. Leave it out.")
@@ -135,7 +140,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             encoder = RunEncoder(Path(self.run_dir), [self.trust] if isinstance(self.trust, str) else self.trust)
             encoder.require_classifier_of(kind, getattr(self, "n_features_in_", 0))
         elif kind == "image":
-            encoder = ImageEncoder.published(self.backbone or DEFAULT_BACKBONE, self.size, self.squash)
+            encoder = ImageEncoder.published(self.backbone or DEFAULT_BACKBONE, self.size, self.squash, self.levels)
         else:
             encoder = TextEncoder(self.backbone or DEFAULT_TEXT_BACKBONE) if kind == "text" else RowEncoder()
         encoder.network.to(device)
@@ -173,7 +178,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def least_familiarity(self) -> float:
         """What `reject` comes to: its quantile of the familiarity of support examples, each left out in turn."""
-        if self.reject is None:
+        _require_share(self.reject)
+        if not self.reject:
             return -np.inf
         if not (count := len(self.fitted_.members)):
             raise InputError("reject learns how alike true members are, so some class needs two examples or more.")
@@ -201,18 +207,20 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _all(self, X: Any, field: str) -> NDArray[Any]:
         check_is_fitted(self, "classes_")
+        require_kind(X := listed(X), self.fitted_.encoder.kind)
         if self.fitted_.encoder.kind == "features":
             X = validate_data(self, X, dtype=np.float64, ensure_all_finite="allow-nan", reset=False)
-        if not len(X := listed(X)):
+        if not len(X):
             raise InputError("There are no inputs.")
         return np.concatenate([getattr(answers, field) for answers in self.answers(X, len(X))])
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The most probable class of each input, but for those that `reject` turns away."""
         choices = self._all(X, "choices")
-        if self.reject is None:
+        if not self.reject:
             return self.classes_[choices]
-        return np.append(self.classes_, "" if isinstance(self.classes_[0], str) else None)[choices]  # type: ignore[arg-type]
+        nothing = "" if isinstance(self.classes_[0], str) else min(0, self.classes_[0]) - 1
+        return np.append(self.classes_, nothing)[choices]
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """(inputs, classes), on the assumption that each input is of one of the classes, and that all are as common."""
@@ -242,6 +250,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
             setattr(classifier, name, np.array(*about[name])[()])
         classifier.fitted_, fitted.encoder.bfloat16 = fitted, classifier.bfloat16
         return classifier
+
+
+def _require_share(reject: float | None) -> None:
+    if reject is not None and not 0 <= reject < 1:
+        raise InputError(f"reject is a share between 0 and 1, such as 0.05, but is {reject}.")
 
 
 def _numbered(positions: list[int], row: int) -> str:

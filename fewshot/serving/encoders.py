@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor, nn
 
 from datamodules import InputError
@@ -20,14 +20,14 @@ from datamodules.storage.decoding import Bands, Picture, deep_bands, picture_of
 from datamodules.storage.depth import shared_levels
 from datamodules.storage.hub import sentence_model
 from datamodules.storage.image_files import pages_of
-from datamodules.storage.images import ImageFormat
+from datamodules.storage.images import ImageFormat, stated_levels
 from datamodules.storage.names import composed
 from fewshot.kernels.linear import fastest_linear
 from fewshot.networks.pretrained import DEFAULT_BACKBONE, Pretrained, published_config
 
 _PIXELS_PER_BATCH = 8 * 224 * 224
 _CHARACTERS_PER_BATCH = 4096
-_WIDE, _UNLIKE = 32, 10
+_WIDE, _UNLIKE, _FRACTIONS_OF_A_COPY = 32, 10, 3
 # DINOv2 was trained and evaluated at this size. Its published 518 costs seven times as much.
 _DEFAULT_SIZE = 224
 _ELONGATED = 2
@@ -99,7 +99,8 @@ class ImageReader(Encoder):
                 raise InputError(f"{path} has {len(pages)} pages. Name each as an image, such as {pages[1]}.")
             return self.format.open(Path(item))
         if isinstance(item, Image.Image):
-            return picture_of(ImageOps.exif_transpose(item))
+            turned = item.getexif().get(ExifTags.Base.Orientation, 1) != 1
+            return picture_of(ImageOps.exif_transpose(item) if turned else item)
         return picture_of(np.asarray(item))
 
     def read(self, item: Any) -> Pixels:
@@ -130,11 +131,18 @@ class ImageEncoder(ImageReader):
         self.backbone, self.network = backbone, Pretrained(backbone, size=self.format.size).eval()
 
     @classmethod
-    def published(cls, backbone: str, size: int | None = None, squash: bool = False) -> "ImageEncoder":
+    def published(
+        cls, backbone: str, size: int | None = None, squash: bool = False, levels: Sequence[float] | None = None
+    ) -> "ImageEncoder":
         config = published_config(backbone)
         size = _DEFAULT_SIZE if size is None and backbone == DEFAULT_BACKBONE else size
         framing = None if squash else (config["interpolation"], config["crop_pct"], config["crop_mode"] or "center")
-        return cls(backbone, ImageFormat(config["input_size"][-1] if size is None else size, framing=framing).record())
+        return cls(
+            backbone,
+            ImageFormat(
+                config["input_size"][-1] if size is None else size, levels=stated_levels(levels), framing=framing
+            ).record(),
+        )
 
     def record(self) -> dict[str, Any]:
         return {"backbone": self.backbone, "format": self.format.record()}
@@ -198,13 +206,18 @@ class RowEncoder(Encoder):
         rows = np.asarray(support, np.float64)
         with warnings.catch_warnings(action="ignore"):
             self.mean, deviation = np.nan_to_num(np.nanmean(rows, 0)), np.nan_to_num(np.nanstd(rows, 0))
+        deviation[~(np.fmax.reduce(rows) > np.fmin.reduce(rows))] = 0  # Rounding leaves a constant a little.
         varying = deviation[deviation > 0]
         if len(varying) >= _WIDE and varying.max() < _UNLIKE * np.median(varying):
             # Many columns on one scale, as in an embedding: their relative sizes mean something.
-            self.deviation = np.full_like(deviation, np.linalg.norm(deviation))
+            self.deviation = np.where(deviation > 0, np.linalg.norm(deviation), np.inf)
         else:
             flags = np.isin(support, (0, 1)).all(0)  # Standardised, a rare one would outweigh everything else.
             self.deviation = np.where(flags, 0.5, np.where(deviation > 0, deviation, np.inf)) * len(deviation) ** 0.5
+
+    def identity(self, item: Any) -> bytes | None:
+        """Rows of counts or categories may well be equal, but hardly several measurements."""
+        return item.tobytes() if np.count_nonzero(item % 1 > 0) >= _FRACTIONS_OF_A_COPY else None
 
     def features(self, items: Sequence[Any]) -> Tensor:
         scaled = torch.from_numpy((np.array(items) - self.mean) / self.deviation)

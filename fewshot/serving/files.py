@@ -9,7 +9,7 @@ import numpy as np
 
 from datamodules.errors import InputError
 from datamodules.storage.image_files import SUFFIXES, class_folders, file_and_page, image_files, pages_of, visible
-from datamodules.storage.names import SPLIT_NAMES, composed
+from datamodules.storage.names import SPLIT_NAMES, composed, folded
 
 if TYPE_CHECKING:
     from datamodules.storage.table_files import TableFile
@@ -59,12 +59,16 @@ class Files:
     Attributes:
         reading: The fields of a `Reading`.
         id: A column that names each row.
+        features: The columns to settle a table's features from, if not all.
+        categories: Those among them whose numbers are only names.
         skipped: The files in folders that were passed over.
     """
 
     layout: Layout
     reading: dict[str, Any] = field(default_factory=dict)
     id: str | None = None
+    features: list[str] = field(default_factory=list)
+    categories: list[str] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
 
     def table(self, path: Path, required: Sequence[str]) -> "TableFile":
@@ -82,16 +86,18 @@ class Files:
             return [Entry(page, str(page), name) for name in classes for x in classes[name] for page in pages_of(x)]
         table = self.table(path, [self.layout.label, *([] if undecided else self.layout.input_columns)])
         labels = table.column(self.layout.label).labels(self.layout.exact_labels)
-        if undecided and not table.has(PATH):
+        if undecided and (self.features or not table.has(PATH)):
             self.layout.features = self._settled(table)
         return list(self._entries(table, labels, None))
 
     def _settled(self, table: "TableFile") -> dict[str, Any]:
         from datamodules.storage.table_format import TableFormat, settle_format
 
-        start = TableFormat([], self.layout.label, None, [], [], False)
+        if folded(self.layout.label) in map(folded, self.features):
+            raise InputError("The label cannot be a feature too.")
+        start = TableFormat(self.features, self.layout.label, None, [], [], False)
         try:
-            return settle_format(table, start, np.arange(len(table.rows)), unused=[self.id])[0].record()
+            return settle_format(table, start, np.arange(len(table.rows)), self.categories, [self.id])[0].record()
         except InputError as error:
             raise InputError(f"{error} Name a column of texts with --text, and call one of images {PATH!r}.") from error
 

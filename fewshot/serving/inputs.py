@@ -1,5 +1,6 @@
 """Telling what kind of inputs a `Classifier` was given, and reading them."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from os import PathLike
@@ -35,15 +36,30 @@ def listed(inputs: Any) -> Any:
 
 
 def kind_of(inputs: Any) -> str:
-    """`image`, `text` or `features`. Strings name images if most of them end as image files do."""
+    """`image`, `text` or `features`. Strings name images if all are files, or most end as image files do."""
     if not isinstance(inputs, list):
         return "image" if len(getattr(inputs, "shape", ())) > 2 else "features"
     if words := [x for x in inputs if isinstance(x, str)]:
         paths = sum(file_and_page(Path(x))[0].suffix.lower() in SUFFIXES for x in words)
-        return "image" if 2 * paths > len(words) else "text"
+        return "image" if 2 * paths > len(words) or all(map(os.path.isfile, words)) else "text"
     return (
         "image" if inputs and (isinstance(inputs[0], PathLike | Image.Image) or np.ndim(inputs[0]) > 1) else "features"
     )
+
+
+def require_kind(inputs: Any, kind: str) -> None:
+    """Going through a frame would give its columns' names, and going through one image its rows of pixels."""
+    shape = tuple(getattr(inputs, "shape", ()))
+    if kind == "features":
+        for name in (name for name, dtype in dict(getattr(inputs, "dtypes", {})).items() if dtype.kind not in "biuf"):
+            raise InputError(
+                f"The column {name!r} is not numeric. Pass one column of texts or paths, encode it first, or give "
+                "the table to `fewshot predict`."
+            )
+    elif shape and (kind == "text" or len(shape) < 3 or (len(shape) == 3 and shape[2] <= 4)):
+        raise InputError(
+            f"Expected a list or a column of {kind}s, and got one {type(inputs).__name__} of shape {shape}."
+        )
 
 
 def name_of(item: Any, position: int) -> str:

@@ -32,6 +32,7 @@ class OuterLoop:
     schedule: Choice
     warmup: float
     halve_every: int
+    epsilon: float = 1e-8
 
     def __post_init__(self) -> None:
         for name, choice, names in (
@@ -63,7 +64,7 @@ class OuterLoop:
         if self.optimizer == "muon":
             return Muon(groups, (w for w in decayed if w.ndim == 4), lr=lr, weight_decay=0.0)
         if self.optimizer == "adam":
-            return torch.optim.AdamW(groups, lr, weight_decay=0.0, fused=True)
+            return torch.optim.AdamW(groups, lr, eps=self.epsilon, weight_decay=0.0, fused=True)
         return _make(self.optimizer, groups, lr=lr)
 
     def configure(self, learner: LightningModule, lr: float) -> Any:

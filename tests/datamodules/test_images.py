@@ -12,6 +12,8 @@ from PIL import Image, ImageOps
 
 from datamodules import FromDataset, ImageFolder, InputError
 from datamodules.sampling.episode import SPLITS
+from datamodules.storage.decoding import picture_of
+from datamodules.storage.depth import shared_levels
 from datamodules.storage.images import ImageFormat
 from datamodules.storage.table_files import read_table
 
@@ -91,6 +93,42 @@ def test_heic_and_signed_values_are_read(tmp_path):
     assert np.abs(ImageFormat(20).read(tmp_path / "a.HEIC") - ImageFormat(20).convert(GREY).astype(int)).mean() < 2
     tifffile.imwrite(tmp_path / "ct.tif", np.array([[-1000, 0], [500, 3000]], np.int16))
     assert ImageFormat(2, 1).read(tmp_path / "ct.tif").tolist() == [[[0, 64], [96, 255]]]
+
+
+def with_value(values, value, rows=1):
+    values = values.copy()
+    values[:rows] = value
+    return values
+
+
+RAMP = np.linspace(0, 1, 400).reshape(20, 20)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        with_value((RAMP * 4095).round().astype(np.uint16), 65535),
+        with_value(RAMP.astype(np.float32), -9999),
+        with_value(RAMP.astype(np.float32), np.nan),
+        293 + 5 * RAMP.astype(np.float32),
+        (29300 + 500 * RAMP).round().astype(np.uint16),
+    ],
+    ids=["stuck", "no data", "nan", "kelvin", "centikelvin"],
+)
+def test_stuck_pixels_gaps_and_narrow_ranges_do_not_flatten_an_image(values):
+    picture = picture_of(values)
+    read = ImageFormat(20, 1, levels=shared_levels([picture])).convert(picture)
+    assert read[0, 1:] / 255 == pytest.approx(RAMP[1:], abs=0.003)
+
+
+def test_infrared_over_water_and_a_negative_in_memory(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.dstack([GREY] * 3 + [with_value(np.asarray(GREY), 0, 20)]))
+    tifffile.imwrite(tmp_path / "b.tif", 65535 - deep(16), photometric="miniswhite")
+    for found in (
+        ImageFormat(20).read(tmp_path / "a.tif"),
+        ImageFormat(20).convert(picture_of(Image.open(tmp_path / "b.tif"))),
+    ):
+        assert (found == ImageFormat(20).convert(GREY)).all()
 
 
 def test_a_cut_out_is_still_laid_over_white():

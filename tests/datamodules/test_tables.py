@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import re
 
 import numpy as np
 import pandas as pd
@@ -138,13 +139,16 @@ def noise(rows=300):
         ("entry", np.arange(300) + 1000),
         ("SampleID", np.arange(300) * 37),
         ("specimen", [f"S-{i}" for i in range(300)]),
+        ("nearly", np.maximum(np.arange(300), 1)),
+        ("sample", np.arange(300) ** 2),
+        ("Kind (short)", [f"K{i // 20}" for i in range(300)]),
         ("code", np.arange(300) // 20 * 3),
     ],
 )
 def test_a_column_that_names_rows_or_classes_is_no_feature(name, values, shuffled, tmp_path):
     frame = noise().assign(**{name: values})
     (frame.sample(frac=1, random_state=0) if shuffled else frame).to_csv(tmp_path / "t.csv", index=False)
-    with pytest.warns(UserWarning, match=name):
+    with pytest.warns(UserWarning, match=re.escape(name)):
         assert Table(tmp_path / "t.csv", label="kind").format.features == ["x", "n"]
     assert Table(tmp_path / "t.csv", label="kind", features=["x", name]).format.features == ["x", name]
 
@@ -156,7 +160,7 @@ def test_a_footnote_is_no_row_of_gaps(tmp_path):
 
 
 def test_a_timestamp_of_sorted_rows_is_no_feature_but_a_measurement_that_sorts_them_is(tmp_path):
-    noise().assign(taken=pd.date_range("2024", periods=300, freq="37min")).to_csv(tmp_path / "a.csv", index=False)
+    noise().assign(taken=pd.date_range("2024", periods=300, freq="11h").date).to_csv(tmp_path / "a.csv", index=False)
     noise().sort_values("x").to_csv(tmp_path / "b.csv", index=False)
     with pytest.warns(UserWarning, match="taken"):
         assert [Table(tmp_path / name, label="kind").format.features for name in ("a.csv", "b.csv")] == [["x", "n"]] * 2

@@ -87,6 +87,25 @@ def test_it_passes_scikit_learns_own_checks():
     assert cross_val_score(clone(Classifier()), *load_wine(return_X_y=True)).mean() > 0.95
 
 
+def test_constant_columns_copies_and_numbered_strangers():
+    x, y = load_wine(return_X_y=True)
+    padded = Classifier().fit(np.c_[x[::2], np.full(89, 0.1)], y[::2])
+    assert padded.score(np.c_[x[1::2], np.full(89, 0.2)], y[1::2]) > 0.9
+    assert Classifier(reject=0.1).fit(x, y).predict(100 * x[:1]).tolist() == [-1]
+    with pytest.warns(UserWarning, match="counted once"):
+        twice = Classifier().fit(np.random.default_rng(0).normal(size=(40, 5)).repeat(2, 0), np.arange(80) // 40)
+    assert twice.held_out_accuracy_ < 0.75
+
+
+def test_a_whole_frame_or_a_single_image_is_not_taken_for_a_list(tiny_bert, tiny_timm):
+    frame, images = pd.DataFrame({"text": ["w1", "w2"], "label": [0, 1]}), torch.rand(2, 9, 9, 3).numpy()
+    for classifier, inputs, wrong in ((Classifier(tiny_bert), frame.text, frame), (Classifier(), images, images[0])):
+        with pytest.raises(InputError, match="Expected a list"):
+            classifier.fit(inputs, frame.label).predict(wrong)
+    with pytest.raises(InputError, match="'text' is not numeric"):
+        Classifier().fit(frame, frame.label)
+
+
 def test_paths_images_and_arrays_give_timms_own_features(photos, tiny_timm, tmp_path):
     paths = sorted(photos.glob("class0[01]/[01].png"))
     images = [Image.open(path).resize((90, 60)) for path in paths]

@@ -1,6 +1,7 @@
 """RL²."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +106,8 @@ class RL2(PolicyLearner):
     ) -> None:
         super().__init__(network, trace=trace, **kwargs)
         require_at_least(0, entropy=entropy, value_weight=value_weight, value_scale=value_scale)
+        # Some weights shift all logits alike. With a smaller ε, Adam would make full steps of their rounding errors.
+        self.outer_loop = replace(self.outer_loop, epsilon=1e-5)
         self.entropy, self.value_weight, self.value_scale = entropy, value_weight, value_scale
 
     def play(self, tasks: Environments, episodes: int) -> tuple[Rollouts, Memory]:

@@ -206,3 +206,14 @@ def test_gymnasium_tells_termination_from_truncation_and_ignores_what_follows():
     assert (lengths == 5).any() and (lengths > 5).any() and (played.ended.sum(2) == 1).all()
     assert (played.terminated.any(2) == (lengths > 5)).all() and (played.rewards.sum(2) == lengths).all()
     assert (played.after[played.terminated][:, 2].abs() > 0.2).all()
+
+
+def test_unlike_time_limits_and_a_shared_environment_are_refused():
+    def unlike(generator):
+        return gymnasium.make("CartPole-v1", max_episode_steps=int(generator.integers(5, 50)))
+
+    shared = gymnasium.make("CartPole-v1")
+    for make, message in ((unlike, "different time limits"), (lambda _: shared, "of its own")):
+        tasks = datamodules.FromGymnasium(make).environments("val", range(3))
+        with pytest.raises(InputError, match=message):
+            next(tasks.play(2, tasks.draws))
