@@ -75,7 +75,6 @@ class Environments(ABC):
         """
 
 
-@dataclass
 class TaskBatch:
     """This process's share of the tasks of one step.
 
@@ -84,11 +83,9 @@ class TaskBatch:
         epoch: How many steps in a row have had these same tasks before.
     """
 
-    family: Any
-    split: str
-    indices: range
-    total: int
-    epoch: int = 0
+    # Not a dataclass, which Lightning would take apart.
+    def __init__(self, family: Any, split: str, indices: range, total: int, epoch: int) -> None:
+        self.family, self.split, self.indices, self.total, self.epoch = family, split, indices, total, epoch
 
     def __len__(self) -> int:
         return len(self.indices)

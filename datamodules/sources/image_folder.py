@@ -20,7 +20,7 @@ from datamodules.sampling.splitting import Splitter
 from datamodules.storage.cache import CachedImages, cached_images, remembered
 from datamodules.storage.copies import distinct
 from datamodules.storage.decoding import deep_bands
-from datamodules.storage.depth import shared_levels
+from datamodules.storage.depth import Levels, shared_levels
 from datamodules.storage.digests import digest_of
 from datamodules.storage.image_files import class_folders, count_skipped, pages_of, visible
 from datamodules.storage.images import ImageFormat, stated_levels
@@ -75,7 +75,8 @@ class ImageFolder(EpisodicDataModule):
     def idle_options(self) -> dict[str, str]:
         options = ("split_seed", "val_classes", "test_classes") if self.lists or self._split_folders else ()
         reason = "--data.classes lists the split" if self.lists else f"{self.root} has split folders"
-        return super().idle_options() | dict.fromkeys(options, reason)
+        shallow = {"levels": "no training image has over 8 bits"} if self.stated.levels and not self._levels else {}
+        return super().idle_options() | dict.fromkeys(options, reason) | shallow
 
     def preprocessing(self) -> dict[str, Any]:
         return self.format.record()
@@ -93,13 +94,14 @@ class ImageFolder(EpisodicDataModule):
 
     @cached_property
     def format(self) -> ImageFormat:
-        if self.stated.levels:
-            return self.stated
+        return self.stated if self.stated.levels else replace(self.stated, levels=self._levels)
+
+    @cached_property
+    def _levels(self) -> Levels | None:
         classes = self._classes.get(None) or self._classes["train"]
         files = [path for name in self._names("train") for path in classes[name]]
         deep = (deep_bands(page) for file in files for page in pages_of(file))
-        levels = remembered("levels", self.root, files, lambda: shared_levels(deep))
-        return replace(self.stated, levels=stated_levels(levels))
+        return stated_levels(remembered("levels", self.root, files, lambda: shared_levels(deep)))
 
     def load(self, split: Split) -> ClassTasks:
         images, rows = self._images

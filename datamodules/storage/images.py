@@ -85,7 +85,7 @@ def _timm_transform(size: int, interpolation: str, share: float, mode: str) -> C
 
 
 def stated_levels(levels: Sequence[float] | None) -> Levels | None:
-    if levels is not None and not (len(levels) == 2 and -np.inf < levels[0] < levels[1] < np.inf):
+    if levels is not None and not (np.shape(levels) == (2,) and -np.inf < levels[0] < levels[1] < np.inf):
         raise InputError(f"levels must be the values of black and of white, such as [0, 4095], but is {levels}.")
     return None if levels is None else (levels[0], levels[1])
 

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import timm
 
 from tests.helpers import REPOSITORY, make_photos
 
@@ -17,15 +16,13 @@ def blocks(page):
 
 
 @pytest.fixture
-def files(cli, photos, monkeypatch):
+def files(cli, photos, tiny_timm, monkeypatch):
     """What the pages assume that a reader has. The default backbone is replaced by a tiny untrained one."""
     Path("classes").symlink_to(photos)
     make_photos(Path("examples"), classes=2, images=2)
     make_photos(Path("photos"), classes=2, images=1)
     Path("sales.csv").write_text("shop,price,sales\n" + "".join(f"s{i % 15},{i % 11},{i}\n" for i in range(180)))
     Path("prices.csv").write_text("shop,price\ns1,4\n")
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda *_, **__: create("test_resnet", num_classes=0))
     monkeypatch.syspath_prepend(Path.cwd())
 
 

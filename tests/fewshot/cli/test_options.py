@@ -39,6 +39,7 @@ OTHER = {
     "frequency": "[1,2]",
     "inputs": "[1,2]",
     "split": "lake",
+    "levels": "[0,99]",
     "objective": "multilabel",
     "channels": 1,
     "crop_size": 32,

@@ -276,7 +276,7 @@ def test_a_cache_is_checked_and_may_be_read_only(damage, photos, tmp_path, monke
         return tasks.items.rows.clone(), tasks.fingerprint
 
     pixels, fingerprint = everything()
-    [data], [index] = tmp_path.glob("*/*.u8"), tmp_path.glob("*/*.json")
+    [data], [index] = tmp_path.glob("*/*.u8"), tmp_path.glob("folder-*/*.json")
     if damage == "pixels":
         data.write_bytes(data.read_bytes()[::-1])
     elif damage == "labels":
