@@ -5,6 +5,7 @@ Peers: scripts/install_learn2learn.sh, then pip install --no-deps easyfsl.
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 from functools import partial
@@ -90,7 +91,7 @@ EXTRAS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"Any of: {', '.join([*WORKLOADS, *EXTRAS])}. Default: the first six.")
-    parser.add_argument("--root", help="A folder with omniglot/ and mini-imagenet/.")
+    parser.add_argument("--root", type=os.path.abspath, help="A folder with omniglot/ and mini-imagenet/.")
     parser.add_argument("--run_dir", help="A Mini-ImageNet run, whose features `heads` scores.")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--compiled", action="store_true", help="Also time ours compiled, as a longer run would be.")
