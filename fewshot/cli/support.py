@@ -120,12 +120,10 @@ class Support:
         classifier.fit(
             [entry.input for entry in entries],
             [entry.label for entry in entries],
+            names=[f"row {entry.key}" for entry in entries] if self.files.layout.features else None,
             skip=lambda position, error: self.skip(options.support, entries[position], error),
         )
-        fitted = classifier.fitted_
-        fitted.columns = asdict(self.files.layout)
-        if self.files.layout.features:
-            fitted.names = [f"row {entry.key}" for entry in entries]
+        classifier.fitted_.columns = asdict(self.files.layout)
         return classifier
 
     def _saved(self) -> Classifier:

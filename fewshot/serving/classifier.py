@@ -95,10 +95,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
         return tags
 
-    def fit(self, X: Any, y: Any, *, skip: Skip | None = None) -> Self:
+    def fit(self, X: Any, y: Any, *, names: Sequence[str] | None = None, skip: Skip | None = None) -> Self:
         """Learn from paths, PIL images, image arrays, texts or a matrix.
 
         Args:
+            names: What to call each example in messages and reports. By default, its path, text or position.
             skip: Is called with the position and the error of an input that cannot be read, which is then left out.
         """
         require_one_of(("auto", "image", "text", "features"), inputs=self.inputs)
@@ -119,7 +120,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         require_at_most(MOST_TUNED_ON if self.tune else MOST_EXAMPLES, examples=len(y))
         require_at_most(MOST_CLASSES, classes=len(classes))
         with torch.no_grad(), exact_kernels(usable_device(self.device)):
-            self.fitted_ = self._fit(self._encoder(kind), X, numbers, classes, skip)
+            self.fitted_ = self._fit(self._encoder(kind), X, numbers, classes, names, skip)
         self.classes_ = classes
         self.least_familiarity()
         return self
@@ -147,7 +148,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
         encoder.bfloat16 = self.bfloat16
         return encoder
 
-    def _fit(self, encoder: Encoder, X: Sequence[Any], numbers: Any, classes: Any, skip: Skip | None) -> Fitted:
+    def _fit(
+        self,
+        encoder: Encoder,
+        X: Sequence[Any],
+        numbers: Any,
+        classes: Any,
+        called: Sequence[str] | None,
+        skip: Skip | None,
+    ) -> Fitted:
         encoder.measure(X)
         positions, identities, items, parts = list[int](), list[object](), list[Any](), []
         for where, chunk in read_in_chunks(encoder, X, len(X), encoder.chunk, "Support", skip):
@@ -155,7 +164,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             identities += map(encoder.identity, chunk)
             items += chunk if self.tune else []
             parts.append(encoder.embed(chunk))
-        names = [name_of(X[i], i) for i in positions]
+        names = [called[i] if called else name_of(X[i], i) for i in positions]
         kept = distinct(identities, numbers[positions].tolist(), names)
         for name in np.delete(classes, numbers[positions][kept])[:1].tolist():
             raise InputError(f"No example of the class {name!r} can be read, or stands in that class alone.")
