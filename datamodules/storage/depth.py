@@ -26,14 +26,7 @@ def shared_levels(pictures: Iterable[Picture | None]) -> Levels | None:
     if not (ranges := [_range(values) for values in deep]):
         return None
     lows, highs, whole = zip(*ranges, strict=True)
-    black, white = _levels(min(lows), max(highs), any(whole))
-    if dim := sum((high - black) * _TOO_DIM <= white - black for high in highs):
-        warnings.warn(
-            f"{dim:,} of {len(ranges):,} images are nearly black beside the brightest, which needs {white:g} for "
-            "white. If they come from an instrument with fewer bits, convert them all to one depth.",
-            stacklevel=1,
-        )
-    return black, white
+    return _levels(min(lows), max(highs), any(whole))
 
 
 def _colours(values: NDArray[Any]) -> NDArray[Any]:
@@ -80,6 +73,12 @@ def eight_bit(picture: Picture, levels: Levels | None = None) -> Image.Image:
     if not isinstance(picture, Bands):
         return picture
     colours = _bytes(_colours(picture.values), levels)
+    if levels and picture.values.dtype != np.uint8 and 0 < colours.max() <= 256 / _TOO_DIM:
+        warnings.warn(
+            f"Some images are nearly black, as {levels[1]:g} stands for white. If they come from an instrument with "
+            "fewer bits than the examples or the training images, convert them all to one depth.",
+            stacklevel=1,
+        )
     bands = [255 - colours if picture.negative else colours]
     if picture.values.shape[2] in (2, 4):
         bands.append(_bytes(picture.values[..., -1:], (0, 255)))

@@ -3,9 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from datamodules import InputError
 from fewshot.cli.support import Support, support_parser
 from fewshot.runs.outputs import claim
 from fewshot.serving.export import METADATA_KEY, check_exportable, export, refuse_transduction
@@ -24,12 +22,8 @@ def main(command: str, arguments: Sequence[str]) -> int:
         export(lambda x: adapted(x.to(*adapted.learner.placement)), [], support.trained, options.output)
     else:
         classifier = support.classifier()
-        encoder: Any = classifier.fitted_.encoder
         refuse_transduction(head := classifier.fitted_.head)
-        if encoder.kind == "text" or not (encoder.kind == "image" or hasattr(encoder, "learner")):
-            raise InputError("Only a predictor of images, or of a run's table, can be exported. Use `predict --save`.")
-        reader = getattr(encoder, "reader", encoder)
-        preprocessing = reader.format.record() if encoder.kind == "image" else encoder.preprocessing
-        export(lambda x: head(encoder.of_tensor(x)), classifier.classes_.tolist(), preprocessing, options.output)
+        preprocessing, embed = classifier.fitted_.encoder.exported()
+        export(lambda x: head(embed(x)), classifier.classes_.tolist(), preprocessing, options.output)
     print(f"Wrote {options.output}")
     return support.finish()

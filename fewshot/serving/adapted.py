@@ -1,6 +1,6 @@
 """A trained learner as the encoder and the head of a `Classifier`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from io import BytesIO
@@ -107,6 +107,14 @@ class RunEncoder(Encoder):
 
     def embed(self, items: Sequence[Any]) -> Tensor:
         return self.of_tensor(self._inputs(items))
+
+    def head(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> "Adapted":
+        return Adapted(self.learner, x, y, self.embedded)
+
+    def exported(self) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
+        if self.kind == "text":
+            return super().exported()
+        return self.record().get("format", self.preprocessing), self.of_tensor
 
     def of_tensor(self, inputs: Tensor) -> Tensor:
         embedding, inputs = self.embedded and self.learner.shared_embedding(), inputs.to(*self.learner.placement)

@@ -20,7 +20,7 @@ from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE
 from fewshot.adaptation.precision import exact_kernels, usable_device
 from fewshot.networks.pretrained import DEFAULT_BACKBONE
 from fewshot.serving.encoders import Encoder, ImageEncoder, RowEncoder, TextEncoder
-from fewshot.serving.fitted import Fitted, head_for
+from fewshot.serving.fitted import Fitted
 from fewshot.serving.held_out import familiarity, shuffled_within_classes
 from fewshot.serving.inputs import Skip, kind_of, listed, name_of, read_in_chunks, require_finite, require_kind
 from fewshot.serving.tuning import tune
@@ -53,7 +53,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     Args:
         backbone: A timm or a sentence-transformers model. By default, DINOv2 small or MiniLM.
-        inputs: What the inputs are. `auto` takes strings for texts, unless most end as image files do.
+        inputs: What the inputs are. `auto` takes strings for texts, unless they are files or end as images do.
         reject: Label "" (among numbers, −1 or lower) what is less familiar than all but this share of true members.
         tune: Fine-tune the backbone, and keep that if held-out examples show that it helps.
         size: The side of an image. By default the backbone's own, but 224 for the default one.
@@ -174,9 +174,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         verdict, trial = tune(encoder, items, x, y, self.seed) if self.tune else (None, None)
         if trial:
             x = encoder.embed(items)
-            head = head_for(encoder, x, y, trial.weights)
+            head = encoder.head(x, y, trial.weights)
             return Fitted(encoder, head, x, y, names, trial.held_out, trial.familiarity, verdict)
-        head, rows = head_for(encoder, x, y), shuffled_within_classes(y.cpu())
+        head, rows = encoder.head(x, y), shuffled_within_classes(y.cpu())
         space, rows = head.space(x), rows[:: 1 + len(rows) // _MOST_MEMBERS]
         return Fitted(encoder, head, x, y, names, head.held_out, familiarity(space[rows], space, rows), verdict)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -24,6 +24,7 @@ from datamodules.storage.images import ImageFormat, stated_levels
 from datamodules.storage.names import composed
 from fewshot.kernels.linear import fastest_linear
 from fewshot.networks.pretrained import DEFAULT_BACKBONE, Pretrained, published_config
+from fewshot.serving.head import Head
 
 _PIXELS_PER_BATCH = 8 * 224 * 224
 _CHARACTERS_PER_BATCH = 4096
@@ -41,6 +42,8 @@ class Encoder:
     #: How many items to hold at once.
     chunk = 1024
     bfloat16 = False
+    #: A trained learner's, where the encoder is one's.
+    checkpoint: bytes | None = None
 
     def record(self) -> dict[str, Any]:
         """The constructor's arguments, as primitives."""
@@ -62,6 +65,14 @@ class Encoder:
 
     def features(self, items: Sequence[Any]) -> Tensor:
         raise NotImplementedError
+
+    def head(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Any:
+        """What turns these features into logits."""
+        return Head(x, y, weights)
+
+    def exported(self) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
+        """The preprocessing that an exported file leaves to its user, and the part of `features` that it holds."""
+        raise InputError("Only a predictor of images, or of a run's table, can be exported. Use `predict --save`.")
 
     @property
     def device(self) -> torch.device:
@@ -150,6 +161,9 @@ class ImageEncoder(ImageReader):
     def features(self, items: Sequence[Pixels]) -> Tensor:
         # Convolutions are faster with the channels last.
         return self.of_tensor(super().features(items).contiguous(memory_format=torch.channels_last))
+
+    def exported(self) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
+        return self.format.record(), self.of_tensor
 
     def of_tensor(self, inputs: Tensor) -> Tensor:
         return F.normalize(self.network(inputs).float())

@@ -14,23 +14,12 @@ from torch import Tensor
 from datamodules import InputError
 from datamodules.storage.digests import digest_of
 from fewshot.serving.encoders import Encoder, ImageEncoder, RowEncoder, TextEncoder
-from fewshot.serving.head import Head
 from fewshot.serving.held_out import HeldOut, familiarity
 from fewshot.serving.tuning import Verdict, tunable
 
 CLASSIFIER_FORMAT = 1
 SIGNATURE = "fewshot.Classifier"
 _ENCODERS = {"image": ImageEncoder, "text": TextEncoder, "features": RowEncoder}
-
-
-def head_for(encoder: Encoder, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Any:
-    """A `Head`, unless the encoder is a trained learner's, which has its own."""
-    if not hasattr(encoder, "learner"):
-        return Head(x, y, weights)
-    from fewshot.serving.adapted import Adapted  # Lightning is slow to import.
-
-    run: Any = encoder
-    return Adapted(run.learner, x, y, run.embedded)
 
 
 @dataclass
@@ -66,7 +55,7 @@ class Fitted:
     def as_bytes(self, about: dict[str, Any]) -> bytes:
         """safetensors, with `about` and the rest as JSON. Of a published backbone, only tuned weights are stored."""
         encoder, tensors = self.encoder, {"x": self.x, "y": self.y, "members": self.members, **self.held_out._asdict()}
-        if checkpoint := getattr(encoder, "checkpoint", None):
+        if checkpoint := encoder.checkpoint:
             tensors["checkpoint"] = torch.from_numpy(np.frombuffer(checkpoint, np.uint8).copy())
         else:
             tensors["weights"] = self.head.weights
@@ -101,7 +90,7 @@ class Fitted:
             raise InputError(f"{name} has format {record['format']}, which needs a newer fewshot. Upgrade the package.")
         encoder: Encoder
         if "checkpoint" in tensors:
-            from fewshot.serving.adapted import RunEncoder
+            from fewshot.serving.adapted import RunEncoder  # Lightning is slow to import.
 
             encoder = RunEncoder(tensors["checkpoint"].numpy().tobytes(), trust, **record["encoder"])
         else:
@@ -119,7 +108,7 @@ class Fitted:
             HeldOut(tensors["rows"], tensors["outputs"]),
             record["verdict"] and Verdict(*record["verdict"]),
         )
-        head = head_for(encoder, x, y, tensors.get("weights"))
+        head = encoder.head(x, y, tensors.get("weights"))
         fitted = cls(encoder, head, x, y, record["names"], held_out, tensors["members"], verdict, record["columns"])
         return fitted, record["about"]
 

@@ -121,6 +121,11 @@ def test_stuck_pixels_gaps_and_narrow_ranges_do_not_flatten_an_image(values):
     assert read[0, 1:] / 255 == pytest.approx(RAMP[1:], abs=0.003)
 
 
+def test_an_image_of_fewer_bits_than_its_set_is_not_blackened_in_silence():
+    with pytest.warns(UserWarning, match="nearly black, as 65535"):
+        ImageFormat(20, levels=shared_levels([picture_of(deep(16))])).convert(picture_of(deep(12)))
+
+
 def test_infrared_over_water_and_a_negative_in_memory(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.dstack([GREY] * 3 + [with_value(np.asarray(GREY), 0, 20)]))
     tifffile.imwrite(tmp_path / "b.tif", 65535 - deep(16), photometric="miniswhite")
