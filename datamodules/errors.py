@@ -1,4 +1,7 @@
-"""The one exception for problems that the user can fix."""
+"""The one exception for problems that the user can fix, and the checks and the warning that are common."""
+
+import warnings
+from functools import cache
 
 
 class InputError(ValueError):
@@ -24,3 +27,9 @@ def require_at_most(maximum: int, **settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value <= maximum:
             raise InputError(f"{name} is limited to {maximum:,}, but is {value:,}.")
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what may hold of every image. Python's own memory of warnings is wiped whenever a filter changes."""
+    warnings.warn(message, stacklevel=2)

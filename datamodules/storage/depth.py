@@ -1,6 +1,5 @@
 """Bringing an instrument's values to 8 bits. A file says how many bits it stores, and not how many are in use."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from datamodules.errors import warn_once
 from datamodules.storage.decoding import UPRIGHT, Bands, Picture
 
 #: The values that stand for black and for white.
@@ -74,10 +74,9 @@ def eight_bit(picture: Picture, levels: Levels | None = None) -> Image.Image:
         return picture
     colours = _bytes(_colours(picture.values), levels)
     if levels and picture.values.dtype != np.uint8 and 0 < colours.max() <= 256 / _TOO_DIM:
-        warnings.warn(
+        warn_once(
             f"Some images are nearly black, as {levels[1]:g} stands for white. If they come from an instrument with "
-            "fewer bits than the examples or the training images, convert them all to one depth.",
-            stacklevel=1,
+            "fewer bits than the examples or the training images, convert them all to one depth."
         )
     bands = [255 - colours if picture.negative else colours]
     if picture.values.shape[2] in (2, 4):

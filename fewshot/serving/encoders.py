@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor, nn
 
 from datamodules import InputError
+from datamodules.errors import warn_once
 from datamodules.storage.cache import Pixels
 from datamodules.storage.decoding import Bands, Picture, deep_bands, picture_of
 from datamodules.storage.depth import shared_levels
@@ -118,10 +119,7 @@ class ImageReader(Encoder):
         picture = self._picture(item)
         sides = picture.values.shape[:2] if isinstance(picture, Bands) else picture.size
         if self.format.framing and self.format.framing[2] == "center" and max(sides) > _ELONGATED * min(sides):
-            warnings.warn(
-                "The backbone's own centre crop leaves out most of a long image. --squash keeps all of it.",
-                stacklevel=1,
-            )
+            warn_once("The backbone's own centre crop leaves out most of a long image. --squash keeps all of it.")
         return self.format.convert(picture)
 
     def identity(self, item: Pixels) -> bytes:

@@ -11,6 +11,7 @@ import torchvision
 from PIL import Image, ImageOps
 
 from datamodules import FromDataset, ImageFolder, InputError
+from datamodules.errors import warn_once
 from datamodules.sampling.episode import SPLITS
 from datamodules.storage.decoding import picture_of
 from datamodules.storage.depth import shared_levels
@@ -122,8 +123,11 @@ def test_stuck_pixels_gaps_and_narrow_ranges_do_not_flatten_an_image(values):
 
 
 def test_an_image_of_fewer_bits_than_its_set_is_not_blackened_in_silence():
-    with pytest.warns(UserWarning, match="nearly black, as 65535"):
-        ImageFormat(20, levels=shared_levels([picture_of(deep(16))])).convert(picture_of(deep(12)))
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="nearly black, as 65535") as seen:
+        for _ in range(2):
+            ImageFormat(20, levels=shared_levels([picture_of(deep(16))])).convert(picture_of(deep(12)))
+    assert len(seen) == 1
 
 
 def test_infrared_over_water_and_a_negative_in_memory(tmp_path):
