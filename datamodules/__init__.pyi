@@ -14,6 +14,8 @@ from .sampling.randomness import Draws as Draws
 from .sampling.tasks import Tasks as Tasks
 from .sources.bandits import Bandits as Bandits
 from .sources.cartpole import CartPole as CartPole
+from .sources.cifar import CIFARFS as CIFARFS
+from .sources.cifar import FC100 as FC100
 from .sources.from_dataset import FromDataset as FromDataset
 from .sources.from_gymnasium import FromGymnasium as FromGymnasium
 from .sources.from_learn2learn import FromLearn2Learn as FromLearn2Learn

@@ -29,6 +29,11 @@ def require_at_most(maximum: int, **settings: float | None) -> None:
             raise InputError(f"{name} is limited to {maximum:,}, but is {value:,}.")
 
 
+def option(name: str) -> str:
+    """An option of tables, as each interface spells it."""
+    return f"--{name} (--data.{name} in `fit`, and {name}= in Python)"
+
+
 @cache
 def warn_once(message: str) -> None:
     """For what may hold of every image. Python's own memory of warnings is wiped whenever a filter changes."""

@@ -70,6 +70,10 @@ class TaskStream(LightningDataModule, ABC):
         """The options that the other settings leave without effect, each with the reason."""
         return {}
 
+    def remarks(self) -> list[str]:
+        """What the user should know of how the data was read."""
+        return []
+
     def preprocessing(self) -> dict[str, Any] | None:
         """How raw files become inputs, as primitives. Checkpoints keep it for `predict` and `export`."""
         return None

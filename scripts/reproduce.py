@@ -10,7 +10,7 @@ from results.rows import ROWS, Row
 from datamodules import InputError
 from fewshot import configure_process
 from fewshot.cli import run as run_command
-from fewshot.reports.results import read_result, write_result
+from fewshot.reports.results import read_result, result_bytes
 from fewshot.runs.folder import RunFolder
 
 
@@ -50,7 +50,7 @@ def publish(run: Path, name: str, options: list[object]) -> None:
     # Four digits keep a committed file small. The summaries were computed before rounding.
     for values in result["per_episode"].values():
         values[:] = [value and float(f"{value:.4g}") for value in values]
-    write_result(RESULTS / name, result)
+    (RESULTS / name).write_bytes(result_bytes(result))
 
 
 def main() -> None:

@@ -155,7 +155,7 @@ class ImageFolder(EpisodicDataModule):
         """All splits are decoded together, because a duplicate can only be seen across them."""
         named = sorted((name, path) for part in self._classes.values() for name in part for path in part[name])
         format, files = self.format, [path for _, path in named]
-        pages = [(name, page) for name, path in named for page in ([path] if format.plain else pages_of(path))]
+        pages = [(name, page) for name, path in named for page in format.pages(path)]
         labels, paths = [name for name, _ in pages], [path for _, path in pages]
 
         name = f"folder-{format.size}x{format.channels}-{digest_of(repr(format).encode())[:6]}"

@@ -1,5 +1,6 @@
 """A user's own table: classification by a label column, or regression with a task column."""
 
+import warnings
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +18,21 @@ from datamodules.sampling.splitting import Splitter
 from datamodules.storage.digests import digest_of
 from datamodules.storage.items import ArrayItems, Ids
 from datamodules.storage.names import folded
-from datamodules.storage.table_files import Reading, idle_reading, read_table
-from datamodules.storage.table_format import TableFormat, answered_rows, settle_format
+from datamodules.tables.cells import Cells
+from datamodules.tables.files import idle_reading, read_table
+from datamodules.tables.format import TableFormat
+from datamodules.tables.raw import RawTable, Reading
+from datamodules.tables.schema import SETTLE, Declared, describe, fit_format
+
+
+def answered_rows(table: RawTable, target: str, groups: dict[str, Ids]) -> dict[str, Ids]:
+    """Each group's rows, less those that have no target."""
+    if (missing := Cells(table, [target]).categories()[0] == "").all():
+        raise InputError(f"{table.source} has no value in the column {target!r}.")
+    if missing.any():
+        where = table.where(target, missing.argmax())
+        warnings.warn(f"{where} is empty. Left out {missing.sum():,} such row(s).", stacklevel=1)
+    return {name: rows[~missing[rows]] for name, rows in groups.items() if not missing[rows].all()}
 
 
 class RegressionTasks(GroupTasks):
@@ -38,6 +52,8 @@ class Table(EpisodicDataModule):
         target: For regression, the column to predict.
         features: The input columns. By default, all the others but identifiers.
         categories: Columns whose numbers are only names, such as postcodes.
+        ignore: Columns that are no features.
+        keep: Columns to use even if they look like identifiers.
         min_rows: Leave out classes or tasks with fewer rows than this.
         split_seed: Fixes which classes or tasks are held out.
         val_classes: How many validate. By default a fifth, and at least five where possible.
@@ -62,6 +78,8 @@ class Table(EpisodicDataModule):
         target: str | None = None,
         features: list[str] | None = None,
         categories: list[str] | None = None,
+        ignore: list[str] | None = None,
+        keep: list[str] | None = None,
         min_rows: int = 1,
         split_seed: int = 0,
         val_classes: int | None = None,
@@ -83,7 +101,8 @@ class Table(EpisodicDataModule):
             )
         self.root, self.group, self.target = Path(root).expanduser(), str(label or task), target
         self.features, self.min_rows, self.exact_labels = features, min_rows, exact_labels
-        self.categories, self.reading = categories or [], Reading(encoding, decimal, day_first, sheet)
+        self.declared = Declared(features, categories, ignore, keep)
+        self.reading = Reading(encoding, decimal, day_first, sheet)
         self._trained: TableFormat | None = None
         self.splitter = Splitter(split_seed, val_classes, test_classes)
         answers = {folded(name) for name in (self.group, target) if name}
@@ -96,6 +115,9 @@ class Table(EpisodicDataModule):
 
     def preprocessing(self) -> dict[str, Any]:
         return self.format.record()
+
+    def remarks(self) -> list[str]:
+        return [describe(self.format)]
 
     def stated_preprocessing(self) -> dict[str, Any]:
         features = {"features": self.features} if self.features else {}
@@ -126,15 +148,24 @@ class Table(EpisodicDataModule):
         """The format, the scaled rows with any target last, each group's rows, and a digest."""
         answers = [self.group, *([self.target] if self.target else [])]
         table = read_table(self.root, [*answers, *(self.features or ())], self.reading)
-        groups = answered_rows(table, self.target, rows_by_class(table.column(self.group).labels(self.exact_labels)))
+        labels = table.labels(self.group, self.exact_labels)
+        groups = rows_by_class(labels)
+        if self.target:
+            groups = answered_rows(table, self.target, groups)
         groups = {name: rows for name, rows in groups.items() if len(rows) >= self.min_rows}
         if format := self._trained:
             values = format.encoded(table, with_target=True)
         else:
             training = np.concatenate([groups[name] for name in self.splitter(groups, "train")])
-            start = TableFormat(self.features or [], self.group, self.target, [], [], self.exact_labels)
-            format, values = settle_format(table, start, training, self.categories)
-        return format, ArrayItems(format.scaled(values)), groups, digest_of(values.data.cast("B"))
+            start = TableFormat([], self.group, self.target, exact_labels=self.exact_labels)
+            format, values = fit_format(table, start, self.declared, training, None if self.target else labels)
+            # There are no new rows here to settle the doubt, and held-out classes would be given away too.
+            if doubtful := [name for name in format.features if format.column(name).suspicion == "ordering"]:
+                raise InputError(
+                    f"Sorting {self.root} by {doubtful[0]!r} sorts it by class, as numbers that were issued class by "
+                    f"class would. {SETTLE}"
+                )
+        return format, ArrayItems(format.network_inputs(values)), groups, digest_of(values.data.cast("B"))
 
     def load(self, split: Split) -> ClassTasks:
         format, items, groups, digest = self._contents

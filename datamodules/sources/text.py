@@ -1,5 +1,7 @@
 """A user's own labelled texts."""
 
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +15,18 @@ from datamodules.errors import InputError
 from datamodules.sampling.classes import ClassTasks, rows_by_class
 from datamodules.sampling.episode import Split
 from datamodules.sampling.splitting import Splitter
-from datamodules.storage.cache import Decoded, cached_images
+from datamodules.storage.cache import Pixels, cached_images
 from datamodules.storage.copies import distinct
 from datamodules.storage.digests import digest_of
-from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE, sentence_model
+from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE, MULTILINGUAL_BACKBONE
 from datamodules.storage.items import ArrayItems
-from datamodules.storage.names import composed, folded
-from datamodules.storage.table_files import Reading, idle_reading, read_table
+from datamodules.storage.names import folded
+from datamodules.storage.notices import Notices
+from datamodules.storage.sentences import SentenceModel, TextFormat, checked_text
+from datamodules.tables.files import idle_reading, read_table
+from datamodules.tables.raw import Reading
+
+_TEXTS_AT_ONCE = 1024
 
 
 class Text(EpisodicDataModule):
@@ -29,7 +36,8 @@ class Text(EpisodicDataModule):
         root: A CSV file, a workbook or a Parquet file.
         text: The column of texts.
         label: The column of classes.
-        backbone: Any sentence-transformers model.
+        backbone: Any sentence-transformers model. `NAME@REVISION` pins its revision.
+        prompt: What goes before each text, such as E5's `query: `. By default, the model's own default prompt.
         min_rows: Leave out classes with fewer texts than this.
         split_seed: Fixes which classes are held out.
         val_classes: How many classes validate. By default a fifth, and at least five where possible.
@@ -49,6 +57,7 @@ class Text(EpisodicDataModule):
         text: str = "text",
         label: str = "label",
         backbone: str = DEFAULT_TEXT_BACKBONE,
+        prompt: str | None = None,
         min_rows: int = 1,
         split_seed: int = 0,
         val_classes: int | None = None,
@@ -64,40 +73,73 @@ class Text(EpisodicDataModule):
             raise InputError("Set --data.root to a table, and --data.text and --data.label to two of its columns.")
         self.root, self.text, self.label, self.backbone = Path(root).expanduser(), text, label, backbone
         self.min_rows, self.exact_labels, self.reading = min_rows, exact_labels, Reading(encoding, sheet=sheet)
-        self.splitter = Splitter(split_seed, val_classes, test_classes)
+        self.splitter, self.prompt = Splitter(split_seed, val_classes, test_classes), prompt
+        self._trained: TextFormat | None = None
 
     def idle_options(self) -> dict[str, str]:
         return super().idle_options() | idle_reading(self.root)
 
     def stated_preprocessing(self) -> dict[str, Any]:
-        return {"kind": "text", "backbone": self.backbone}
+        return {"kind": "text", "backbone": self.backbone} | ({} if self.prompt is None else {"prompt": self.prompt})
 
     def preprocessing(self) -> dict[str, Any]:
-        return self.stated_preprocessing() | {"text": self.text, "group": self.label, "exact_labels": self.exact_labels}
+        columns = {"text": self.text, "group": self.label, "exact_labels": self.exact_labels}
+        return (self._trained or self._contents[0]).record() | columns
 
     def adopt(self, preprocessing: dict[str, Any] | None) -> None:
-        if preprocessing and preprocessing["kind"] == "text" and preprocessing["backbone"] != self.backbone:
+        if not preprocessing or preprocessing["kind"] != "text":
+            return
+        trained = TextFormat.from_record(preprocessing)
+        # Under another name, such as a pinned revision's, the model must prove to be the same when it is loaded.
+        if (trained.backbone != self.backbone and not trained.identity) or self.prompt not in (None, trained.prompt):
             raise InputError(
-                f"The run reads the embeddings of {preprocessing['backbone']}. Set --data.backbone to that."
+                f"The run reads the embeddings of {trained.backbone}, with the prompt {trained.prompt!r}. Set "
+                "--data.backbone and --data.prompt to those."
             )
+        self._trained = replace(trained, backbone=self.backbone)
+        if "_contents" in vars(self) and self._contents[0] != self._trained:
+            self.forget("_contents")
+
+    def _texts(self) -> tuple[list[str], list[str]]:
+        """The distinct texts, and their labels."""
+        table = read_table(self.root, [self.text, self.label], self.reading)
+        texts, labels = table.texts(self.text), table.labels(self.label, self.exact_labels)
+        for row, text in enumerate(texts):
+            try:
+                texts[row] = checked_text(text)
+            except InputError as error:
+                raise InputError(f"{table.where(self.text, row)}: {error}") from None
+        names = [f"row {row + table.header_row}" for row in table.rows]
+        kept = distinct((" ".join(text.split()) for text in texts), labels, names)
+        return [texts[i] for i in kept], [labels[i] for i in kept]
 
     @cached_property
-    def _all(self) -> ClassTasks:
-        table = read_table(self.root, [self.text, self.label], self.reading)
-        cells, labels = table.column(self.text), table.column(self.label).labels(self.exact_labels)
-        if "" in (texts := list(map(composed, cells.texts()))):
-            raise InputError(f"{cells.where(texts.index(''))} is empty. Fill it in, or remove the row.")
-        kept = distinct((" ".join(text.split()) for text in texts), labels, [f"row {row}" for row in cells.rows])
-        texts, labels = [texts[i] for i in kept], [labels[i] for i in kept]
-
-        def embedded() -> Decoded:
-            return labels, sentence_model(self.backbone).encode(texts, normalize_embeddings=True).view(np.uint8)
-
-        digest = digest_of(ascii((self.backbone, texts)).encode())
-        stored = cached_images(f"text-{digest}", self.root, [self.root], embedded).items.rows
+    def _contents(self) -> tuple[TextFormat, ClassTasks]:
+        texts, labels = self._texts()
         classes = {name: rows for name, rows in rows_by_class(labels).items() if len(rows) >= self.min_rows}
-        return ClassTasks(ArrayItems(stored.view(torch.float32)), classes, digest)
+        if not (format := self._trained):
+            training = [row for name in self.splitter(classes, "train") for row in classes[name]]
+            notices = Notices.find([texts[row] for row in training], [labels[row] for row in training])
+            format = TextFormat(self.backbone, self.prompt, notices=notices)
+        model = SentenceModel(format)
+        if self.backbone == DEFAULT_TEXT_BACKBONE and (coverage := model.coverage(texts)).is_poor:
+            warnings.warn(
+                f"The default backbone is for English, and {coverage}. Try --data.backbone {MULTILINGUAL_BACKBONE}.",
+                stacklevel=1,
+            )
+
+        @torch.no_grad()
+        def embedded() -> Iterator[Pixels]:
+            for start in range(0, len(texts), _TEXTS_AT_ONCE):
+                yield from model.embed(texts[start : start + _TEXTS_AT_ONCE]).numpy().view(np.uint8)
+
+        digest = digest_of(ascii((replace(model.format, backbone=""), texts)).encode())
+        stored = cached_images(f"text-{digest}", self.root, [self.root], lambda: (labels, embedded())).items.rows
+        if self._trained and not self._trained.identity:  # Format 2 knew a model by its name, and its runs still do.
+            digest = digest_of(ascii((self.backbone, texts)).encode())
+        return self._trained or model.format, ClassTasks(ArrayItems(stored.view(torch.float32)), classes, digest)
 
     def load(self, split: Split) -> ClassTasks:
-        classes = self._all.classes
-        return replace(self._all, classes={name: classes[name] for name in self.splitter(classes, split)})
+        everything = self._contents[1]
+        classes = everything.classes
+        return replace(everything, classes={name: classes[name] for name in self.splitter(classes, split)})

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from datamodules.errors import InputError
-from datamodules.storage.image_files import HEIF_SUFFIXES, TIFF_SUFFIXES, file_and_page
+from datamodules.storage.image_files import TIFF_SUFFIXES, file_and_page, imagej_channels
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
@@ -56,15 +56,22 @@ def picture_of(image: Image.Image | NDArray[Any]) -> Picture:
     return Bands(np.atleast_3d(image.astype(np.float32) if image.dtype == bool else image))
 
 
-def decode(file: Path | IO[bytes], name: object = None, least: int | None = None, plain: bool = False) -> Picture:
+def decode(
+    file: Path | IO[bytes],
+    name: object = None,
+    least: int | None = None,
+    plain: bool = False,
+    whole_colour: bool = True,
+) -> Picture:
     """The upright picture in a file.
 
     Args:
         name: Stands for the file in an error.
         least: A large JPEG may be decoded at a fraction of its size, down to this side.
         plain: Take the file as Pillow alone gives it.
+        whole_colour: Join an ImageJ file's channels, and read all the bits of a 16-bit colour PPM.
     """
-    with _opened(file, name, plain) as image:
+    with _opened(file, name, plain, whole_colour) as image:
         if isinstance(image, Bands):
             return image
         image.draft(None, (least, least) if least else None)
@@ -81,26 +88,29 @@ def decode(file: Path | IO[bytes], name: object = None, least: int | None = None
 
 def deep_bands(file: Path) -> Bands | None:
     """The same, for a file that may have over 8 bits a band. Of any other, only the header is read."""
-    with _opened(file, None, False) as image:
+    with _opened(file, None, False, True) as image:
         picture = image if isinstance(image, Bands) else picture_of(image)
     return picture if isinstance(picture, Bands) else None
 
 
 @contextmanager
-def _opened(file: Path | IO[bytes], name: object, plain: bool) -> Iterator[Picture]:
+def _opened(file: Path | IO[bytes], name: object, plain: bool, whole_colour: bool) -> Iterator[Picture]:
     path, page = file_and_page(file) if isinstance(file, Path) else (None, None)
     suffix = path.suffix.lower() if path else ""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is rotated.
         stream: Any = path.open("rb") if path else file
         with stream, warnings.catch_warnings(action="ignore"):
-            if suffix in TIFF_SUFFIXES and not plain and (bands := _tiff_bands(stream, (page or 1) - 1)):
+            if suffix in TIFF_SUFFIXES and not plain and (bands := _tiff_bands(stream, (page or 1) - 1, whole_colour)):
                 yield bands
                 return
-            image = Image.open(stream, formats=_FORMATS + (_heif() if suffix in HEIF_SUFFIXES else ()))
+            stream.seek(0)
+            may_be_heif = stream.read(8).endswith(b"ftyp")  # Phones and chat programs save it as .jpg too.
+            image = Image.open(stream, formats=_FORMATS + (_heif() if may_be_heif else ()))
             if page:
                 image.seek(page - 1)
-            yield image if plain else _png_bands(image, stream) or image
+            deep = None if plain else _png_bands(image, stream) or (_ppm_bands(image, stream) if whole_colour else None)
+            yield deep or image
     except Image.DecompressionBombError as error:
         raise InputError(f"{name or file} has over 178 million pixels. Scale it down.") from error
     except Exception as error:  # A damaged file can raise almost anything.
@@ -126,20 +136,34 @@ def _png_bands(image: Any, stream: IO[bytes]) -> Bands | None:
     return Bands(imagecodecs.png_decode(stream.read()), False, orientation)
 
 
-def _tiff_bands(stream: Any, index: int) -> Bands | None:
+def _ppm_bands(image: Any, stream: IO[bytes]) -> Bands | None:
+    """Likewise. A file that states a lower maximum is scaled by Pillow."""
+    if image.format != "PPM" or image.tile[0][0] != "ppm" or image.tile[0][3] != ("RGB", 65535):
+        return None
+    stream.seek(image.tile[0][2])
+    values = np.frombuffer(stream.read(6 * image.width * image.height), ">u2")
+    return Bands(values.astype(np.uint16).reshape(image.height, image.width, 3))
+
+
+def _tiff_bands(stream: Any, index: int, join_channels: bool) -> Bands | None:
     """Pillow knows more colour spaces, and tifffile more depths and bands."""
     import tifffile
 
     try:
-        page: Any = tifffile.TiffFile(stream).pages[index]
+        page: Any = (tiff := tifffile.TiffFile(stream)).pages[index]
     except tifffile.TiffFileError:
         return None  # Another format may hide behind the suffix.
+    if page.imagelength * page.imagewidth > _MOST_PIXELS:
+        raise Image.DecompressionBombError
+    if join_channels and (channels := imagej_channels(tiff)) > 1:
+        if channels > 3:
+            raise ValueError(f"it has {channels} channels, and does not say which are red, green and blue")
+        planes = [tiff.pages[index + channel].asarray() for channel in range(channels)]
+        return Bands(np.dstack(planes + [np.zeros_like(planes[0])] * (3 - channels)))
     colours = 3 if page.photometric == _RGB else 1
     ordinary = page.bitspersample <= 8 and page.samplesperpixel == colours
     if ordinary or page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
         return None
-    if page.imagelength * page.imagewidth > _MOST_PIXELS:
-        raise Image.DecompressionBombError
     if page.imagedepth > 1 or (colours == 1 and page.samplesperpixel > 4):
         raise ValueError(f"it has shape {page.shape}, and does not say which bands are red, green and blue")
     values = np.moveaxis(page.asarray(squeeze=False)[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)

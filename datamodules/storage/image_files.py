@@ -11,11 +11,9 @@ from datamodules.errors import InputError
 from datamodules.storage.names import require_one_encoding
 
 TIFF_SUFFIXES = (".tif", ".tiff")
-HEIF_SUFFIXES = (".heic", ".heif")
 SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".ppm", ".pgm", ".avif"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".ppm", ".pgm", ".avif", ".heic", ".heif"),
     *TIFF_SUFFIXES,
-    *HEIF_SUFFIXES,
 }
 _PAGE = re.compile(r"(.*\.tiff?)#page=([1-9]\d*)", re.IGNORECASE | re.DOTALL)
 
@@ -26,7 +24,12 @@ def file_and_page(path: Path) -> tuple[Path, int | None]:
     return (path.with_name(match[1]), int(match[2])) if match else (path, None)
 
 
-def pages_of(path: Path) -> list[Path]:
+def imagej_channels(tiff: Any) -> int:
+    """How many pages in a row are the channels of one picture."""
+    return (tiff.imagej_metadata or {}).get("channels", 1) if tiff.pages[0].samplesperpixel == 1 else 1
+
+
+def pages_of(path: Path, join_channels: bool = True) -> list[Path]:
     """A name for each picture in a file. Thumbnails, masks and the lower levels of a pyramid are none."""
     if path.suffix.lower() in TIFF_SUFFIXES:
         import tifffile
@@ -34,6 +37,7 @@ def pages_of(path: Path) -> list[Path]:
         with suppress(Exception), tifffile.TiffFile(path) as tiff:  # Reading a damaged file will report it.
             frames: list[Any] = [page.keyframe for page in tiff.pages]
             pages = [n for n, frame in enumerate(frames, 1) if not (frame.is_reduced or frame.is_mask)]
+            pages = pages[:: imagej_channels(tiff) if join_channels else 1]
             if pages and pages != [1]:
                 return [path.with_name(f"{path.name}#page={number}") for number in pages]
     return [path]

@@ -13,6 +13,7 @@ from datamodules.errors import InputError
 from datamodules.storage.cache import Pixels
 from datamodules.storage.decoding import Picture, decode
 from datamodules.storage.depth import Levels, eight_bit, has_band_for_opacity
+from datamodules.storage.image_files import pages_of
 
 MAX_SIZE = 1024
 
@@ -28,6 +29,7 @@ class ImageFormat:
         levels: What is black and what is white in images of over 8 bits. Without them, each is scaled alone.
         framing: timm's `interpolation`, `crop_pct` and `crop_mode`. Without them, a Lanczos filter squashes it.
         plain: Take files as Pillow alone gives them: the first page, and any fourth band as opacity.
+        whole_colour: Join an ImageJ file's channels, and read all the bits of a 16-bit colour PPM.
     """
 
     size: int
@@ -36,6 +38,7 @@ class ImageFormat:
     levels: Levels | None = None
     framing: tuple[str, float, str] | None = None
     plain: bool = False
+    whole_colour: bool = True
 
     def __post_init__(self) -> None:
         if not 1 <= self.size <= MAX_SIZE or self.channels not in (1, 3):
@@ -46,7 +49,7 @@ class ImageFormat:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "ImageFormat":
         # A run that recorded no levels was trained on plain files, scaled by all 16 bits.
-        fields = {"levels": (0, 65535), "plain": True} | record
+        fields = {"levels": (0, 65535), "plain": True, "whole_colour": False} | record
         given: dict[str, Any] = {
             key: tuple(x) if isinstance(x, list) else x for key, x in fields.items() if key != "kind"
         }
@@ -56,9 +59,13 @@ class ImageFormat:
         """This format as primitives, for a checkpoint."""
         return {"kind": "image"} | {key: list(x) if isinstance(x, tuple) else x for key, x in asdict(self).items()}
 
+    def pages(self, file: Path) -> list[Path]:
+        """A name for each picture that this format sees in a file."""
+        return [file] if self.plain else pages_of(file, self.whole_colour)
+
     def open(self, file: Path | IO[bytes], name: str | None = None) -> Picture:
         """`name` stands for the file in an error."""
-        return decode(file, name, 2 * self.size, self.plain)
+        return decode(file, name, 2 * self.size, self.plain, self.whole_colour)
 
     def read(self, file: Path | IO[bytes], name: str | None = None) -> Pixels:
         """Decode to uint8 (channels, size, size)."""
@@ -69,6 +76,8 @@ class ImageFormat:
         image = eight_bit(picture, self.levels)
         if image.has_transparency_data and (self.plain or not has_band_for_opacity(image)):
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        if image.mode == "LAB":  # Pillow converts it to nothing else.
+            image = image.convert("RGB")
         # Converting first matters: Pillow resizes 1-bit and palette images without any filter.
         image = image.convert("L" if self.channels == 1 else "RGB")
         if self.framing:

@@ -20,13 +20,20 @@ def exact_kernels(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    before = cudnn.allow_tf32, cudnn.deterministic
-    cudnn.allow_tf32 = torch.get_float32_matmul_precision() != "highest"
-    cudnn.deterministic = cudnn.deterministic or not cudnn.benchmark
+    # From torch 2.9 there are newer switches. Once a program has set one, reading an older one is an error.
+    newer = [getattr(cudnn, name) for name in ("conv", "rnn") if hasattr(cudnn, "conv")]
+    precisions, deterministic = [switch.fp32_precision for switch in newer], cudnn.deterministic
+    if newer:
+        allowed, for_products = precisions[0] == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"
+    else:
+        allowed, for_products = cudnn.allow_tf32, torch.get_float32_matmul_precision() != "highest"
+    cudnn.allow_tf32, cudnn.deterministic = for_products, deterministic or not cudnn.benchmark
     try:
         yield
     finally:
-        cudnn.allow_tf32, cudnn.deterministic = before
+        cudnn.allow_tf32, cudnn.deterministic = allowed, deterministic
+        for switch, precision in zip(newer, precisions, strict=True):
+            switch.fp32_precision = precision
 
 
 def cpu_has_bfloat16() -> bool:
@@ -35,6 +42,8 @@ def cpu_has_bfloat16() -> bool:
 
 
 def usable_device(name: str) -> torch.device:
+    if str(name).startswith("mps"):
+        raise InputError("Apple's MPS lacks the float64 that the head is fitted in. Set the device to cpu.")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

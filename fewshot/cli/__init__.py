@@ -45,10 +45,10 @@ def run(arguments: Sequence[str]) -> int:
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "allocate memory"))):
             raise
-        raise InputError(
-            "The job ran out of memory. Run it again with a smaller --model.tasks_per_chunk, which a resumed run "
-            "accepts, or with smaller episodes."
-        ) from error
+        advice = "a smaller --model.tasks_per_chunk, which a resumed run accepts, or with smaller episodes"
+        if COMMANDS[command][0] not in ("fit", "evaluate"):
+            advice = "fewer examples or columns, or smaller images"
+        raise InputError(f"The job ran out of memory. Run it again with {advice}.") from error
 
 
 def _module(command: str) -> ModuleType:

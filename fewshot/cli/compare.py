@@ -8,20 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from datamodules import InputError
-from datamodules.storage.files import atomic_write
 from fewshot.cli.arguments import Parser
 from fewshot.reports import figures, grid, plots, ranking, tabulate
 from fewshot.reports.gathering import results_of
 from fewshot.reports.results import Result
-from fewshot.runs.outputs import claim
-
-# A table that the user has since set within other text is no longer only this command's.
-_SIGNATURES = {
-    ".csv": rb"\Aruns,method,seeds,",
-    ".md": rb"\A\| (Runs \| Method \| Seeds|Method \| .*(-shot|episodes)[^|\n]*) \|.*\n(\|.*\n)+\Z",
-    ".tex": rb"(?s)\A\\begin\{tabular\}\S*\s+\\\w+\s+(Runs & Method & Seeds|\\multicolumn\{1\}\{c\}\{\}) &"
-    rb".*\\end\{tabular\}\s*\Z",
-}
+from fewshot.runs.outputs import OVERWRITE_HELP, Outputs
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -30,9 +21,10 @@ def main(command: str, arguments: Sequence[str]) -> int:
     parser.add_argument("--metric", help="What to rank by (default: what picked the first run's best checkpoint).")
     parser.add_argument("--output", type=Path, help="Write the table to a .md, .csv or .tex file.")
     parser.add_argument("--plot", type=Path, help="Where to save the plot (default: beside --output, or compare.png).")
+    parser.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP)
     options = parser.parse_args(arguments)
     output = options.output
-    if output and output.suffix.lower() not in _SIGNATURES:
+    if output and output.suffix.lower() not in (".md", ".csv", ".tex"):
         raise InputError(f"--output must end in .md, .csv or .tex, but is {output}.")
     plot = options.plot or (output.with_suffix(".png") if output else Path("compare.png"))
     if plot.suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -47,23 +39,21 @@ def main(command: str, arguments: Sequence[str]) -> int:
         for suffix in (plot.suffix, ".pdf")
         if figure
     }
-    if output:
-        claim(output, _SIGNATURES[output.suffix.lower()], results)
-    for path in pictures:
-        claim(path, figures.SIGNATURE, results)
+    outputs = Outputs(results, options.overwrite)
+    outputs.claim(*filter(None, [output]), *pictures)
 
     single = len({(cell.column, cell.transductive) for cell in cells}) == 1
     title, header, rows = ranking.table(cells, names) if single else (grid.caption(cells), *grid.table(cells))
     _show(title, header, rows)
     if output and output.suffix.lower() == ".csv":
-        tabulate.write_csv(output, *ranking.numbers(cells))
+        with outputs.open(output) as file:
+            tabulate.write_csv(file, *ranking.numbers(cells))
     elif output:
         latex = output.suffix.lower() == ".tex"
         text = tabulate.latex(header, rows, "l" if single else "c") if latex else tabulate.markdown(header, rows)
-        with atomic_write(output) as file:
-            file.write(text.encode(errors="surrogateescape"))
+        outputs.write(output, text.encode(errors="surrogateescape"))
     for path, figure in pictures.items():
-        figures.save_figure(figure, path)
+        figures.save_figure(figure, path, outputs)
     print(*(f"Wrote {path}" for path in (output, *pictures) if path), sep="\n")
     return 0
 

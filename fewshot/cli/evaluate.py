@@ -3,6 +3,7 @@
 Repeat one to sweep it: --data.shots 1 --data.shots 5.
 """
 
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,11 +21,11 @@ from fewshot.cli.untyped import import_path
 from fewshot.reports import results, scoring
 from fewshot.reports.figures import evaluation_figures, save_figure
 from fewshot.runs.options import check_trainer_options, refuse
-from fewshot.runs.outputs import claim
+from fewshot.runs.outputs import OVERWRITE_HELP, TERMINATED, Outputs
 from fewshot.runs.protocol import Protocol, prepare
 from fewshot.runs.stored import StoredRun
 
-TERMINATED = 143
+_PICTURE = r"-[a-z_]+\.(png|pdf|gif)"
 _SPLITS: dict[str, Split] = {"validate": "val", "test": "test"}
 
 
@@ -34,6 +35,7 @@ class EvaluateCommand(Command):
         add("--run_dir", type=str, help="The run's folder.")
         add("--checkpoint", type=Literal["best", "last"], default="best", help="Which weights to score.")
         add("--output", type=str | None, help="Write the result to this JSON file too.")
+        add("--overwrite", action="store_true", help=OVERWRITE_HELP)
         add("--trust", type=str, metavar="MODULE", help=TRUST_HELP)
 
 
@@ -77,6 +79,7 @@ class _Evaluation(NamedTuple):
     protocol: Protocol
     path: Path
     output: Path | None
+    outputs: Outputs
 
 
 def _prepare(command: str, run: StoredRun, options: list[str], run_dir: str, swept: bool) -> _Evaluation:
@@ -95,38 +98,46 @@ def _prepare(command: str, run: StoredRun, options: list[str], run_dir: str, swe
     protocol = prepare(run, settings, _SPLITS[command], cli.typed)
     changes = ({"checkpoint": ("best", "last")} if run.choice == "last" else {}) | protocol.changes
     path = run.folder.results / f"{scoring.file_name(command, changes)}.json"
+    path = scoring.place_of(path, protocol.data.tasks(_SPLITS[command]).fingerprint)
     if output and swept:
         output = output.with_stem(scoring.file_name(output.stem, changes))
+    outputs = Outputs(overwrite=settings["overwrite"])
     if output and output.resolve() != path.resolve():
-        claim(output, results.SIGNATURE)
-    return _Evaluation(cli, run, protocol, path, output)
+        outputs.claim(output)
+    pictures = (
+        file for file in path.parent.glob(f"{path.stem}-*") if re.fullmatch(_PICTURE, file.name[len(path.stem) :])
+    )
+    for file in (path, *pictures):
+        outputs.check(file)
+    return _Evaluation(cli, run, protocol, path, output, outputs)
 
 
 def _evaluate(evaluation: _Evaluation, split: Split) -> int:
     """Score, write, and return the number of episodes that diverged."""
-    cli, run, protocol, path, output = evaluation
+    cli, run, protocol, *_ = evaluation
     trainer = cli.build_trainer([], logger=False, enable_checkpointing=False)
     result = scoring.score(run, protocol, split, trainer)
     if not trainer.is_global_zero:
         return 0
     print(*protocol.remarks, results.headline(result), sep="\n")
-    _write(result, path, output, protocol)
+    _write(result, evaluation)
     return result["diverged"]
 
 
-def _write(result: results.Result, path: Path, output: Path | None, protocol: Protocol) -> None:
+def _write(result: results.Result, evaluation: _Evaluation) -> None:
+    _, _, protocol, path, output, outputs = evaluation
     if output:
-        results.write_result(output, result)
+        outputs.write(output, results.result_bytes(result))
         print(f"Wrote {output}")
     try:
-        path = scoring.save(result, path)
+        outputs.write(path, results.result_bytes(result))
     except OSError as error:
         if output:
             return
         raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from error
     print(f"Wrote {path}")
     for name, figure in evaluation_figures(protocol.learner, protocol.data, result["split"]).items():
-        save_figure(figure, picture := path.with_name(f"{path.stem}-{name}.png"))
+        save_figure(figure, picture := path.with_name(f"{path.stem}-{name}.png"), outputs)
         print(f"Wrote {picture}")
         if name == "adaptation":
-            save_figure(figure, picture.with_suffix(".pdf"))
+            save_figure(figure, picture.with_suffix(".pdf"), outputs)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fewshot.cli.support import Support, support_parser
-from fewshot.runs.outputs import claim
-from fewshot.serving.export import METADATA_KEY, check_exportable, export, refuse_transduction
+from fewshot.serving.export import check_exportable, exported, refuse_transduction
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -16,14 +15,15 @@ def main(command: str, arguments: Sequence[str]) -> int:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     check_exportable(options.output)
     support = Support(options)
-    claim(options.output, METADATA_KEY.encode(), support.inputs)
+    support.outputs.claim(path := options.output)
     if support.regresses:
         refuse_transduction(adapted := support.regression().adapted())
-        export(lambda x: adapted(x.to(*adapted.learner.placement)), [], support.trained, options.output)
+        file = exported(lambda x: adapted(x.to(*adapted.learner.placement)), [], support.trained, path.suffix)
     else:
-        classifier = support.classifier()
-        refuse_transduction(head := classifier.fitted_.head)
-        preprocessing, embed = classifier.fitted_.encoder.exported()
-        export(lambda x: head(embed(x)), classifier.classes_.tolist(), preprocessing, options.output)
+        fitted = (classifier := support.classifier()).fitted_
+        refuse_transduction(fitted.head)
+        preprocessing, embed = fitted.encoder.exported()
+        file = exported(lambda x: fitted.logits(embed(x)), classifier.classes_.tolist(), preprocessing, path.suffix)
+    support.outputs.write(path, file)
     print(f"Wrote {options.output}")
     return support.finish()

@@ -1,5 +1,6 @@
 """Meta-train a learner. Running the same command again resumes it."""
 
+import copy
 import shlex
 import sys
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from fewshot.cli.untyped import config_of
 from fewshot.recipes.building import flatten
 from fewshot.reports.dashboard import Dashboard
 from fewshot.runs.fitting import Run
-from fewshot.runs.folder import Config, RunFolder
+from fewshot.runs.folder import Config, OtherRunError, RunFolder
 from fewshot.runs.signals import UNFINISHED, Interrupted
 from fewshot.runs.stage import stage_folder, stage_settings
 from fewshot.training.checkpoints import read_checkpoint
@@ -47,6 +48,7 @@ class FitCommand(Command):
 def main(command: str, options: Sequence[str]) -> int:
     if not options:
         raise InputError("Name a --preset, which `fewshot presets` lists, or a --config file.")
+    overwrite, options = "--overwrite" in options, [option for option in options if option != "--overwrite"]
     base = _base(command, options)
     if {"-h", "--help"} & set(options):
         print(usage.usage(command, __doc__, usage.FIT, base))
@@ -55,7 +57,7 @@ def main(command: str, options: Sequence[str]) -> int:
     settings = cli.settings
     del settings["trust"]
     folder = RunFolder(settings.pop("run_dir") or Path("runs", settings["preset"] or "run"))
-    run = Run(folder, settings, cli.typed, _say, cli.on_line)
+    run = _run_in(folder, settings, cli, overwrite)
     if run.already_finished():
         print(f"{folder.path} has already finished. A higher --trainer.max_steps extends it.")
         return 0
@@ -70,6 +72,19 @@ def main(command: str, options: Sequence[str]) -> int:
     if run.trainer and run.trainer.is_global_zero:
         print(_farewell(run))
     return 0
+
+
+def _run_in(folder: RunFolder, settings: Config, cli: Command, overwrite: bool) -> Run:
+    """With `overwrite`, a run of other settings is deleted, once this one is known to be able to start."""
+    try:
+        return Run(folder, copy.deepcopy(settings), cli.typed, _say, cli.on_line)
+    except OtherRunError:
+        if not overwrite:
+            raise
+    with TemporaryDirectory() as unused:
+        Run(RunFolder(unused), copy.deepcopy(settings), cli.typed, lambda _: None, cli.on_line)
+    folder.clear()
+    return Run(folder, settings, cli.typed, _say, cli.on_line)
 
 
 def _train(run: Run, cli: Command, *plugins: Any) -> None:
@@ -140,7 +155,7 @@ def _base(command: str, options: Sequence[str]) -> Config:
         raise InputError(f"Name one preset, and not {' and '.join(sorted(named))}.")
     if named:
         return presets.settings(named.pop())
-    if options[0] in presets.names():
+    if options and options[0] in presets.names():
         raise InputError(f"A preset goes after its option. Did you mean --preset {options[0]}?")
     given = {option.partition("=")[0] for option in options}
     if known.run_dir and not (known.config or {"--model", "--data"} <= given or {"-h", "--help"} & given):

@@ -9,11 +9,9 @@ from datamodules import InputError
 from datamodules.storage.image_files import file_and_page
 from fewshot.cli.support import Support, refuse_given, support_parser
 from fewshot.reports.tabulate import write_csv
-from fewshot.runs.outputs import claim
-from fewshot.serving import fitted, report
+from fewshot.serving import report
 from fewshot.serving.labelling import Labelled, label_all
 
-_SIGNATURE = rb"\A((path|row),label,confidence(,familiarity.*)?|row,prediction(,lower,upper.*)?)\r?\n"
 _COVERAGE = 0.9
 
 
@@ -33,8 +31,12 @@ def main(command: str, arguments: Sequence[str]) -> int:
     support = Support(options := parser.parse_args(arguments))
     _check(options, support)
     if support.regresses:
-        rows = support.regression().predict(options.query, options.coverage or _COVERAGE)
-        _write(options, ["row", "prediction", "lower", "upper"], rows)
+        rows = (regression := support.regression()).predict(options.query, options.coverage or _COVERAGE)
+        _write(options, support, ["row", "prediction", "lower", "upper"], rows)
+        if tasks := regression.unanswered:
+            support.unanswered.append(
+                f"{len(tasks):,} task(s) have no support row, and so no prediction: {', '.join(tasks[:20])}"
+            )
     else:
         refuse_given(options, ("coverage",), "it is for regression")
         _classify(options, support)
@@ -55,12 +57,7 @@ def _check(options: Namespace, support: Support) -> None:
     if options.coverage is not None and not 0 < options.coverage < 1:
         raise InputError(f"--coverage is a share between 0 and 1, such as 0.9, but is {options.coverage}.")
     page = options.report and options.report / report.PAGE
-    outputs = [(options.output, _SIGNATURE), (options.save, fitted.SIGNATURE.encode()), (page, report.SIGNATURE)]
-    outputs = [(path, signature) for path, signature in outputs if path]
-    if len({path.resolve() for path, _ in outputs}) < len(outputs):
-        raise InputError("--output, --save and --report must name different files.")
-    for path, signature in outputs:
-        claim(path, signature, support.inputs)
+    support.outputs.claim(*filter(None, (options.output, options.save, page)))
 
 
 def _classify(options: Namespace, support: Support) -> None:
@@ -68,22 +65,24 @@ def _classify(options: Namespace, support: Support) -> None:
     quality = report.Report(classifier)
     if classifier.fitted_.head.transductive:
         warnings.warn("This learner is transductive: each label depends on the other queries.", stacklevel=1)
-    for line in filter(None, (classifier.fitted_.verdict, quality.held_out_line())):
+    if options.query:  # What the queries show to be an identifier must stop the command before anything is saved.
+        entries, count = support.files.queries(options.query, list(map(str, classifier.classes_)), classifier.values_of)
+    if line := quality.held_out_line():
         print(line)
     if options.save:
-        classifier.save(options.save)
+        support.outputs.write(options.save, classifier.to_bytes())
         print(f"Saved the classifier to {options.save}")
     if options.query:
         top = min(options.top or 1, len(classifier.classes_))
-        entries, count = support.files.queries(options.query, list(map(str, classifier.classes_)))
         answers = label_all(classifier, entries, count, top, lambda *fault: support.skip(options.query, *fault))
         header = ["path" if support.files.layout.kind == "image" else "row", "label", "confidence", "familiarity"]
         header += [f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "confidence")]
-        _write(options, header, (_row(quality.add(answer), top, options.id) for answer in answers))
+        _write(options, support, header, (_row(quality.add(answer), top, options.id) for answer in answers))
         for line in quality.query_lines():
             print(line)
     if options.report:
-        print(f"Wrote {quality.write(options.report)}")
+        support.outputs.write(page := options.report / report.PAGE, quality.page())
+        print(f"Wrote {page}")
 
 
 def _row(answer: Labelled, top: int, id: str | None) -> tuple[object, ...]:
@@ -92,7 +91,9 @@ def _row(answer: Labelled, top: int, id: str | None) -> tuple[object, ...]:
     return answer.entry.key, answer.label, confidence, answer.familiarity, *runners_up, *[answer.entry.id] * bool(id)
 
 
-def _write(options: Namespace, header: list[str], rows: Iterator[tuple[object, ...]]) -> None:
+def _write(options: Namespace, support: Support, header: list[str], rows: Iterator[tuple[object, ...]]) -> None:
     if options.id:
         header.append(f"query_{options.id}" if options.id in header else options.id)
-    print(f"Wrote {write_csv(options.output, header, rows):,} prediction(s) to {options.output}")
+    with support.outputs.open(options.output) as file:
+        count = write_csv(file, header, rows)
+    print(f"Wrote {count:,} prediction(s) to {options.output}")

@@ -3,14 +3,16 @@
 import sys
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamodules import InputError
 from datamodules.storage.image_files import count_skipped
+from datamodules.tables.raw import Reading
 from fewshot.adaptation.precision import usable_device
 from fewshot.cli.arguments import TRUST_HELP, Parser
+from fewshot.runs.outputs import OVERWRITE_HELP, Outputs
 from fewshot.serving.classifier import Classifier
 from fewshot.serving.files import Entry, Files, Layout, is_table
 
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 
 SOME_UNREADABLE = 1
 _READING = ("encoding", "decimal", "day_first", "sheet")
-_FITTING = ("support", "run_dir", "backbone", "tune", "size", "squash", "levels")
+_FITTING = ("support", "run_dir", "backbone", "tune", "size", "squash", "levels", "prompt", "exact_labels")
+_COLUMNS = ("features", "categories", "ignore", "keep")
 
 
 def support_parser(command: str, description: str | None) -> Parser:
@@ -35,6 +38,11 @@ def support_parser(command: str, description: str | None) -> Parser:
     add("--levels", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="Of images of over 8 bits, if in doubt.")
     add("--features", nargs="+", metavar="COLUMN", help="A table's inputs (default: all others but identifiers).")
     add("--categories", nargs="+", metavar="COLUMN", help="Columns whose numbers are only names.")
+    add("--ignore", nargs="+", metavar="COLUMN", help="Columns that are no features.")
+    add("--keep", nargs="+", metavar="COLUMN", help="Columns to use even if they look like identifiers.")
+    add("--task", metavar="COLUMN", help="In regression, the column that names the tasks (default: the run's).")
+    add("--prompt", help="What goes before each text, such as E5's 'query: ' (default: the model's own).")
+    add("--exact_labels", action="store_true", help="Take each label as a class, exactly as it is written.")
     add("--text", metavar="COLUMN", help="The column of texts.")
     add("--label", metavar="COLUMN", help="The column of labels (default: label, or the run's).")
     add("--trust", action="append", default=[], metavar="MODULE", help=TRUST_HELP)
@@ -42,6 +50,7 @@ def support_parser(command: str, description: str | None) -> Parser:
     add("--decimal", choices=[".", ","], help="The tables' decimal mark, if in doubt.")
     add("--day_first", type=str.lower, choices=["true", "false"], help="Whether 03/04/2024 is in April, if in doubt.")
     add("--sheet", help="The workbooks' sheet, if in doubt.")
+    add("--overwrite", action="store_true", help=OVERWRITE_HELP)
     parser.set_defaults(query=None, id=None, reject=None, device="cpu", bfloat16=False)
     return parser
 
@@ -56,12 +65,13 @@ class Support:
 
     Attributes:
         trained: The preprocessing of the run, if there is one.
-        inputs: What no output may replace.
+        outputs: Where the command may write.
+        unanswered: A message for each input that got no answer.
     """
 
     def __init__(self, options: Namespace) -> None:
-        self.options, self.trained, self._unreadable = options, dict[str, Any](), list[str]()
-        self.inputs = [options.support, options.classifier, options.query]
+        self.options, self.trained, self.unanswered = options, dict[str, Any](), list[str]()
+        self.outputs = Outputs([options.support, options.classifier, options.query], options.overwrite)
         if options.classifier:
             refuse_given(options, _FITTING, "the --classifier is fitted already")
         elif not options.support:
@@ -70,18 +80,18 @@ class Support:
             refuse_given(options, ("trust",), "there is no --run_dir")
         if not any(path and is_table(path) for path in (options.support, options.query)):
             refuse_given(options, (*_READING, "text", "label", "id"), "it is for tables, and none is given")
-        if options.classifier or options.run_dir or options.text or not is_table(options.support):
-            refuse_given(options, ("features", "categories"), "it is for a support table of features, with no run")
         if options.run_dir:
             self._read_run(options.run_dir)
+        run, self.regresses = self.trained, bool(self.trained.get("target"))
+        if not self.regresses:
+            refuse_given(options, ("task",), "it is for regression")
+        if options.classifier or options.run_dir or options.text or not is_table(options.support):
+            idle = tuple(name for name in _COLUMNS if not (name == "ignore" and self.regresses))
+            refuse_given(options, idle, "it is for a support table of features, with no run")
         reading = {name: getattr(options, name) for name in _READING if getattr(options, name)}
         reading |= {"day_first": options.day_first == "true"} if options.day_first else {}
-        run, self.regresses = self.trained, bool(self.trained.get("target"))
-        table = run if run.get("kind") == "table" else None
-        layout = Layout(run.get("group", "label"), run.get("text"), table, run.get("exact_labels", False))
-        self.files = Files(
-            self._as_typed(layout), reading, options.id, options.features or [], options.categories or []
-        )
+        layout = Layout(run.get("group", "label"), run.get("text"), run.get("exact_labels", False), run.get("features"))
+        self.files = Files(self._as_typed(layout), Reading(**reading), options.id)
 
     def _read_run(self, run_dir: str) -> None:
         # These import Lightning, which is slow.
@@ -96,10 +106,12 @@ class Support:
         if self.trained["kind"] != "text":
             refuse_given(self.options, ("text",), "this run does not read texts")
         with suppress(InputError):
-            self.inputs.append(flatten(RunFolder(run_dir).read_config()).get("data.root"))
+            if root := flatten(RunFolder(run_dir).read_config()).get("data.root"):
+                self.outputs.inputs.append(Path(root))
 
     def _as_typed(self, layout: Layout) -> Layout:
-        return replace(layout, label=self.options.label or layout.label, text=self.options.text or layout.text)
+        typed = {name: getattr(self.options, name) for name in ("label", "text", "exact_labels", "features")}
+        return replace(layout, **{name: value for name, value in typed.items() if value})
 
     def regression(self) -> "TableRegression":
         from fewshot.runs.checkpoints import load
@@ -108,22 +120,38 @@ class Support:
         options, classifying = self.options, ("label", "reject", "top", "report", "save", "bfloat16")
         refuse_given(options, (*_FITTING[2:], *classifying), "this run regresses")
         learner = load(options.run_dir, trust=options.trust).to(usable_device(options.device))
-        return TableRegression(learner, self.files, options.support)
+        return TableRegression(learner, self.files, options.support, options.task, options.ignore or ())
 
     def classifier(self) -> Classifier:
-        options = self.options
-        if options.classifier:
-            return self._saved()
-        entries = self.files.support(options.support, undecided=not (options.run_dir or options.text))
-        settings = {name: getattr(options, name) for name in (*_FITTING[1:], "trust", "reject", "device", "bfloat16")}
-        classifier = Classifier(inputs=self.files.layout.kind, **settings)  # type: ignore[arg-type]
-        classifier.fit(
-            [entry.input for entry in entries],
-            [entry.label for entry in entries],
-            names=[f"row {entry.key}" for entry in entries] if self.files.layout.features else None,
+        """Fitted or loaded. It says what it has made of the examples."""
+        classifier = self._saved() if self.options.classifier else self._fitted()
+        if classifier.fitted_.encoder.kind == "features":
+            self.files.layout.features = classifier.columns_used()
+        if summary := classifier.summary():
+            print(summary)
+        return classifier
+
+    def _fitted(self) -> Classifier:
+        options, layout = self.options, self.files.layout
+        undecided = not (options.run_dir or options.text or options.features)
+        entries, table = self.files.support(options.support, undecided)
+        names = (*_FITTING[1:], *_COLUMNS, "trust", "reject", "device", "bfloat16")
+        settings: dict[str, Any] = {name: getattr(options, name) for name in names} | {"inputs": layout.kind}
+        settings["exact_labels"] = layout.exact_labels or not is_table(options.support)  # A folder is a class.
+        inputs, labels, queries = [entry.input for entry in entries], [entry.label for entry in entries], None
+        if table and not options.run_dir:
+            if options.id and table.has(options.id) and options.id not in (options.features or options.keep or ()):
+                settings["ignore"] = [*(options.ignore or ()), options.id]
+            with suppress(InputError):  # Reading them again, by the columns that are used, will report that.
+                queries = options.query and self.files.query_table(options.query, [])
+        classifier = Classifier(**settings).fit(
+            table or inputs,
+            labels,
+            names=[f"row {entry.key}" for entry in entries] if table else None,
             skip=lambda position, error: self.skip(options.support, entries[position], error),
+            queries=queries,
         )
-        classifier.fitted_.columns = asdict(self.files.layout)
+        classifier.fitted_.columns = {"label": layout.label, "text": layout.text, "exact_labels": layout.exact_labels}
         return classifier
 
     def _saved(self) -> Classifier:
@@ -135,18 +163,18 @@ class Support:
             refuse_given(options, ("text",), "this classifier does not read texts")
         # One that was fitted in Python knows no columns.
         layout = Layout(**fitted.columns or {"text": "text" if fitted.encoder.kind == "text" else None})
-        if layout.kind != fitted.encoder.kind:
+        if fitted.encoder.kind == "features" and not (fitted.columns or hasattr(classifier, "feature_names_in_")):
             raise InputError(f"{options.classifier} was fitted on an array. Use fewshot.Classifier.load in Python.")
         self.files.layout = self._as_typed(layout)
         return classifier if options.reject is None else classifier.set_params(reject=options.reject)
 
     def skip(self, source: Path, entry: Entry, error: InputError) -> None:
-        self._unreadable.append(
+        self.unanswered.append(
             f"{source}, row {entry.key} of the data: {error}" if isinstance(entry.key, int) else str(error)
         )
 
     def finish(self) -> int:
         """Name what was passed over, and return the exit status."""
-        for message in (*self._unreadable, *([count_skipped(self.files.skipped)] if self.files.skipped else [])):
+        for message in (*self.unanswered, *([count_skipped(self.files.skipped)] if self.files.skipped else [])):
             print(f"fewshot: {message}", file=sys.stderr)
-        return SOME_UNREADABLE if self._unreadable else 0
+        return SOME_UNREADABLE if self.unanswered else 0

@@ -31,6 +31,7 @@ _RUNNING = {
 FIT = {
     "preset": "settings to start from; `fewshot presets` lists them",
     "run_dir": "the run's folder; alone, it resumes that run",
+    "overwrite": "start anew in a folder that holds a run with other settings",
     "config": "a YAML file of options",
     "init_from": "a run, checkpoint or state dict for the network to start from",
     "pretrain": "a preset to fit first, or to reuse, for the network to start from",
@@ -50,6 +51,7 @@ EVALUATE = {
     "run_dir": "the run's folder",
     "checkpoint": "best or last",
     "output": "a .json file to write the result to as well",
+    "overwrite": "replace files that have been edited, or that no command wrote",
     "trust": "a module whose classes the run may build",
     "model": "another method's class, such as fewshot.TIM, on the run's network",
     "data": "another DataModule's class, for a cross-domain test",

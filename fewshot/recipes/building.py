@@ -109,14 +109,21 @@ def construct(maker: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         raise InputError(f"Cannot build {maker.__name__}: {error}") from error
 
 
+def own_class(path: object) -> type | None:
+    """The public class of this package that `path` names, if it names one."""
+    module, _, name = str(path).rpartition(".")
+    return (
+        getattr(importlib.import_module(module), name) if module in OWN_PACKAGES and _is_known(module, name) else None
+    )
+
+
 def with_defaults(value: Any) -> Any:
-    """A stored recipe of this package's classes, with the options that are newer than it at their defaults."""
+    """Settings in which this package's classes have their defaults spelled out. Stored ones are `migrated` instead."""
     if not isinstance(value, dict):
         return value
     value = {key: with_defaults(item) for key, item in value.items()}
-    module, _, name = str(value.get("class_path")).rpartition(".")
-    if module in OWN_PACKAGES and _is_known(module, name):
-        parameters = constructor_parameters(resolve(value["class_path"], ())).values()
+    if cls := own_class(value.get("class_path")):
+        parameters = constructor_parameters(cls).values()
         defaults = {p.name: describe(p.default) for p in parameters if p.default is not p.empty}
         value["init_args"] = defaults | value.get("init_args", {})
     return value

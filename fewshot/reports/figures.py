@@ -13,27 +13,25 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from datamodules import Episode, EpisodicDataModule, Split, TaskFamily, TaskStream
-from datamodules.storage.files import atomic_write
 from fewshot.adaptation.rollouts import Rollouts
 from fewshot.adaptation.task import running
 from fewshot.execution.probing import probing
 from fewshot.learners.base import MetaLearner
 from fewshot.learners.inner_loop import last
 from fewshot.learners.learner import Learner
+from fewshot.runs.outputs import Outputs
 from fewshot.training.evaluation import no_graph
 from fewshot.training.scores import Scores, interval, median
 
 _MOST_SHOWN = 8
 #: Okabe and Ito's, which stay apart under every common colour blindness. Their yellow is too faint for a line.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
-#: What every figure saved by `save_figure` holds.
-SIGNATURE = b"Drawn by fewshot"
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path, outputs: Outputs) -> None:
     # Publishers refuse matplotlib's default, Type 3 fonts.
-    with atomic_write(path) as file, rc_context({"pdf.fonttype": 42}):
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150, metadata={"Creator": SIGNATURE.decode()})
+    with outputs.open(path) as file, rc_context({"pdf.fonttype": 42}):
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
 
 
 def evaluation_figures(learner: Learner, data: TaskStream, split: Split) -> dict[str, Figure]:

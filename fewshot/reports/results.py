@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from datamodules import InputError
-from datamodules.storage.files import atomic_write
-from fewshot.recipes.building import flatten, with_defaults
-from fewshot.runs.folder import MAY_CHANGE
+from fewshot.recipes.building import flatten
+from fewshot.recipes.migrations import added_arguments, migrated
 from fewshot.training.scores import STANDARD
 
-RESULT_FORMAT = 2
-#: What every result file holds.
-SIGNATURE = rb'(?s)\A\{\s*"format": \d+,.*"per_episode"'
+RESULT_FORMAT = 3
 _FRACTIONS = {"accuracy", "f1", "miou"}
 Result = dict[str, Any]
 
@@ -28,11 +25,10 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_result(path: Path, result: Result) -> None:
-    """One field to a line, which keeps a result short enough to read."""
+def result_bytes(result: Result) -> bytes:
+    """A result file, with one field to a line, which keeps it short enough to read."""
     lines = (f"  {json.dumps(key)}: {json.dumps(_finite(value))}" for key, value in result.items())
-    with atomic_write(path) as file:
-        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
 def read_result(path: Path) -> Result:
@@ -45,21 +41,20 @@ def read_result(path: Path) -> Result:
         raise InputError(f"{path} has format {version}, which needs a newer fewshot. Upgrade the package.")
     if missing := {"episodes", "loss", "per_episode", "data", "model", "checkpoint", "training"} - result.keys():
         raise InputError(f"{path} is damaged: it lacks {min(missing)!r}. Run `fewshot test` again.")
-    return _with_newer_options(_from_format_1(result) if version == 1 else result)
+    return _migrated(_from_format_1(result) if version == 1 else result, version)
 
 
-def _with_newer_options(result: Result) -> Result:
-    """Options that its release did not have are at their defaults, so that it pools with a later run's seeds."""
-    settings, model = result["training"]["settings"], with_defaults(result["model"])
+def _migrated(result: Result, version: int) -> Result:
+    """A result with the fields and options that its release did not have, so that it pools with later seeds."""
+    settings, model = result["training"]["settings"], migrated(result["model"])
     known = flatten(result["model"], "model")
-    present = flatten({"model": model, "data": with_defaults({"class_path": settings.get("data")})})
-    newer = {key: x for key, x in present.items() if key not in {*known, *MAY_CHANGE} and x is not None}
-    # A result leaves out settings that are null, so a default is taken only where null is no choice.
-    newer.pop("data.ways", None)
-    for key, usual in (("sampling", "uniform"), ("query_imbalance", None), ("network_of", None)):
-        result.setdefault(key, usual)
+    added = {key: value for key, value in flatten(model, "model").items() if key not in known}
+    added |= flatten(added_arguments(settings.get("data"), version), "data")
+    added = {key: value for key, value in added.items() if value is not None}  # A result leaves out null settings.
+    for key, earlier in (("sampling", "uniform"), ("query_imbalance", None), ("network_of", None)):
+        result.setdefault(key, earlier)
     result["data"].setdefault("source", None)
-    return result | {"model": model, "training": result["training"] | {"settings": newer | settings}}
+    return result | {"model": model, "training": result["training"] | {"settings": added | settings}}
 
 
 def _from_format_1(result: Result) -> Result:

@@ -13,7 +13,7 @@ from datamodules import InputError, Split, TaskStream
 from datamodules.storage.digests import digest_of
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import assign, flatten
-from fewshot.reports.results import RESULT_FORMAT, Result, read_result, write_result
+from fewshot.reports.results import RESULT_FORMAT, Result, read_result
 from fewshot.runs import provenance
 from fewshot.runs.folder import MAY_CHANGE, names_lists
 from fewshot.runs.protocol import Changes, Protocol, prepare
@@ -119,10 +119,9 @@ def file_name(command: str, changes: Changes) -> str:
     return command + (safe if safe == exact else f"{safe}-{digest_of(exact.encode())[:8]}")
 
 
-def save(result: Result, path: Path) -> Path:
-    """Write a result into its run, and return where. The same options over edited files are another protocol too."""
+def place_of(path: Path, fingerprint: str) -> Path:
+    """Where in its run a result belongs. The same options over edited files are another protocol too."""
     with suppress(FileNotFoundError, InputError):
-        if read_result(path)["data"]["fingerprint"] != result["data"]["fingerprint"]:
-            path = path.with_stem(f"{path.stem}-{result['data']['fingerprint'][:8]}")
-    write_result(path, result)
+        if read_result(path)["data"]["fingerprint"] != fingerprint:
+            return path.with_stem(f"{path.stem}-{fingerprint[:8]}")
     return path

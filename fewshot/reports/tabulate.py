@@ -1,13 +1,11 @@
 """Tables as CSV, Markdown or LaTeX, in which users' text stays text."""
 
+import codecs
 import csv
-import io
 import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from pathlib import Path
-
-from datamodules.storage.files import atomic_write
+from typing import BinaryIO
 
 Row = Sequence[object]
 
@@ -45,16 +43,13 @@ def _spreadsheet_safe(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
-def write_csv(path: Path, header: Row, rows: Iterable[Row]) -> int:
-    """Stream rows to a file that appears only once it is whole, and return their number."""
-    count = 0
-    with atomic_write(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="", write_through=True)
-        writer = csv.writer(text)
-        writer.writerow(map(_spreadsheet_safe, header))
-        for count, row in enumerate(rows, 1):  # noqa: B007
-            writer.writerow(map(_spreadsheet_safe, row))
-        text.detach()
+def write_csv(file: BinaryIO, header: Row, rows: Iterable[Row]) -> int:
+    """Stream rows to a file, and return their number."""
+    count, writer = 0, csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
+    writer.writerow(map(_spreadsheet_safe, header))
+    for row in rows:
+        writer.writerow(map(_spreadsheet_safe, row))
+        count += 1
     return count
 
 

@@ -80,6 +80,8 @@ class Run:
         folder.check_same_run(settings)
         if remark:
             say(remark)
+        for remark in [] if self.stored else self.data.remarks():
+            say(remark)
         self.trainer: Trainer | None = None
 
     def _build_data(self) -> TaskStream:

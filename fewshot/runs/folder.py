@@ -1,6 +1,7 @@
 """A run folder, and the rules for starting or resuming the run in it."""
 
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 from datamodules import InputError
 from datamodules.storage.files import atomic_write, remove_partial_files
 from fewshot.recipes.building import check_stored, flatten, resolve, with_defaults
+from fewshot.recipes.migrations import migrated
 
 Config = dict[str, Any]
 
@@ -26,6 +28,10 @@ MAY_CHANGE = {
 _SETTINGS = {"seed_everything", "trainer", "model", "data", "preset", "checkpoint_seconds", "init_from"}
 _SETTINGS |= {"pretrain", "pretrain_steps", "pretrain_options"}
 _HEADER = b"# The settings of this run. `fewshot fit` writes this file.\n"
+
+
+class OtherRunError(InputError):
+    """The folder holds a run with other settings."""
 
 
 def names_lists(option: str, value: Any) -> bool:
@@ -72,7 +78,7 @@ class RunFolder:
         parts = ("model", "data", "trainer")
         if not isinstance(config, dict) or not all(isinstance(config.get(part), dict) for part in parts):
             raise InputError(f"{self.config_file} is damaged, or is not a run's. Use another --run_dir.")
-        return with_defaults(config)
+        return migrated(config)
 
     def trusted_config(self, trust: Collection[str]) -> Config:
         """The settings, which may be a stranger's, once they are known to name only known or trusted classes."""
@@ -109,12 +115,19 @@ class RunFolder:
             del changed["trainer.max_steps"]
         if changed:
             lines = "".join(f"\n  {key}: {old} there, {new} here" for key, (old, new) in changed.items())
-            raise InputError(
+            raise OtherRunError(
                 f"{self.path} holds a run with other settings:{lines}\n"
-                f"Use another --run_dir or, to resume that run, give --run_dir alone."
+                f"Use another --run_dir, or replace that run with --overwrite. To resume it, give --run_dir alone."
             )
         if self.best.exists() and not self.last.exists():
             raise InputError(f"{self.last} is missing. Copy best.ckpt there to resume from it.")
+
+    def clear(self) -> None:
+        """Delete the run's own files."""
+        with self.locked():
+            for folder in (self.last.parent, self.tensorboard, self.results):
+                shutil.rmtree(folder, ignore_errors=True)
+            self.config_file.unlink()
 
     def _check_unused(self, saved: bool) -> None:
         """A start that failed before its first checkpoint has nothing to lose. Any other file here is the user's."""

@@ -19,8 +19,12 @@ from fewshot.execution.transduction import mixes_rows
 from fewshot.learners.base import MetaLearner
 from fewshot.recipes.blame import is_stock
 from fewshot.runs.checkpoints import find_checkpoint
-from fewshot.serving.encoders import Encoder, ImageReader, RowEncoder, TextEncoder
+from fewshot.serving.copies import Copies, find_copies
+from fewshot.serving.encoders import Encoder, ImageReader
+from fewshot.serving.head import Calibration
 from fewshot.serving.held_out import HeldOut, leave_out
+from fewshot.serving.rows import RowEncoder
+from fewshot.serving.texts import TextEncoder
 
 MOST_HELD_OUT = 100
 # A transductive learner must see all queries at once, and one without a shared embedding all the support.
@@ -52,15 +56,16 @@ class RunEncoder(Encoder):
         self.network = self.learner = MetaLearner.load_from_checkpoint(source, trust=trust)
         self.checkpoint = source.getvalue() if isinstance(source, BytesIO) else source.read_bytes()
         self.embedded = embedded
+        #: A support set, and the network under its statistics.
+        self._unadapted: tuple[Tensor, Predictor] | None = None
         self.preprocessing = record = self.learner.preprocessing or {}
         self.reader: Encoder
         if record.get("kind") == "image":
             self.reader = ImageReader(format or record)
         elif record.get("kind") == "text":
-            self.reader = TextEncoder(record["backbone"])
+            self.reader = TextEncoder(record)
         elif record.get("kind") == "table":
-            width = len(record["mean"]) - bool(record["target"])
-            self.reader = RowEncoder(record["mean"][:width], record["deviation"][:width])
+            self.reader = RowEncoder(record, record["features"])
         else:
             raise InputError("This run was not trained on image files, texts or a table. Use fewshot.load in Python.")
         self.kind, self.chunk = self.reader.kind, self.reader.chunk
@@ -69,9 +74,12 @@ class RunEncoder(Encoder):
         format = {"format": self.reader.format.record()} if isinstance(self.reader, ImageReader) else {}
         return {"embedded": self.embedded} | format
 
-    def measure(self, support: Sequence[Any]) -> None:
+    def remarks(self) -> list[str]:
+        return self.reader.remarks() if self.kind == "features" else []
+
+    def measure(self, support: Sequence[Any], y: Tensor) -> None:
         if self.kind == "image":
-            self.reader.measure(support)
+            self.reader.measure(support, y)
         sample = []
         for item in support[:8]:
             with suppress(InputError):  # Reading it again will report that.
@@ -80,13 +88,11 @@ class RunEncoder(Encoder):
         if not self.embedded:
             self.refuse_too_many(len(support), "support")
 
-    def require_classifier_of(self, kind: str, width: int) -> None:
+    def require_classifier_of(self, kind: str) -> None:
         if self.preprocessing.get("target"):
             raise InputError("This run regresses. Use `fewshot predict`, or fewshot.load in Python.")
-        if kind != self.kind or (kind == "features" and width != len(self.preprocessing["mean"])):
-            wanted = (
-                f"rows of {len(self.preprocessing['mean'])} numbers" if self.kind == "features" else f"{self.kind}s"
-            )
+        if kind != self.kind:
+            wanted = "the rows of a table" if self.kind == "features" else f"{self.kind}s"
             raise InputError(f"This run takes {wanted}, and the inputs are not.")
 
     def refuse_too_many(self, count: int, role: str) -> None:
@@ -108,8 +114,24 @@ class RunEncoder(Encoder):
     def embed(self, items: Sequence[Any]) -> Tensor:
         return self.of_tensor(self._inputs(items))
 
-    def head(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> "Adapted":
-        return Adapted(self.learner, x, y, self.embedded)
+    def head(
+        self, x: Tensor, y: Tensor, calibration: Calibration | None = None, copies: Copies | None = None
+    ) -> "Adapted":
+        return Adapted(self.learner, x, y, self.embedded, copies)
+
+    def space(self, features: Tensor, support: Tensor) -> Tensor:
+        """Among a row's own numbers, or an image's features below any head."""
+        if features.ndim > 2 and not self.embedded:
+            if self._unadapted is None or self._unadapted[0] is not support:
+                self._unadapted = support, self.learner.conditioned(support)
+            network, seen = self.learner.network, list[Tensor]()
+            heads = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and self.learner.needs_head]
+            with heads[-1].register_forward_pre_hook(lambda _, x: seen.append(x[0])) if heads else nullcontext():
+                outputs = self._unadapted[1](features)
+            features = seen[-1] if seen else outputs
+        elif not self.embedded:
+            return features.float() / (support.square().sum(1).mean().sqrt().item() or 1.0)
+        return F.normalize(features.flatten(1).float())
 
     def exported(self) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
         if self.kind == "text":
@@ -124,8 +146,10 @@ class RunEncoder(Encoder):
 class Adapted:
     """A learner adapted to a support set, which has been through its shared embedding if `embedded`."""
 
-    def __init__(self, learner: MetaLearner, x: Nested, y: Tensor, embedded: bool = False) -> None:
-        self.learner, self.x, self.y, self.embedded = learner, x, y, embedded
+    def __init__(
+        self, learner: MetaLearner, x: Nested, y: Tensor, embedded: bool = False, copies: Copies | None = None
+    ) -> None:
+        self.learner, self.x, self.y, self.copies = learner, x, y, copies
         self._adapt = learner.adapt_embedded if embedded else learner.adapt
         self._predict = self._adapt(x, y)
         mixes = _may_mix(learner) and len(y) > 1 and mixes_rows(self._predict, nested.take(x, slice(8)))
@@ -142,27 +166,7 @@ class Adapted:
 
     @cached_property
     def held_out(self) -> HeldOut:
-        return leave_out(self.y, self.without, 0 if self.transductive else MOST_HELD_OUT, MOST_HELD_OUT)
-
-    def space(self, features: Tensor) -> Tensor:
-        """Where familiarity is measured: among a row's own numbers, or an image's features below any head."""
-        if features.ndim > 2 and not self.embedded:
-            network, seen = self.learner.network, list[Tensor]()
-            heads = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and self.learner.needs_head]
-            with heads[-1].register_forward_pre_hook(lambda _, x: seen.append(x[0])) if heads else nullcontext():
-                outputs = self._unadapted(features)
-            features = seen[-1] if seen else outputs
-        elif not self.embedded:
-            return features.float() / self._length
-        return F.normalize(features.flatten(1).float())
-
-    @cached_property
-    def _unadapted(self) -> Predictor:
-        return self.learner.conditioned(self.x)
-
-    @cached_property
-    def _length(self) -> float:
-        return self.x.square().sum(1).mean().sqrt().item() or 1.0
+        return leave_out(self.y, self.without, 0 if self.transductive else MOST_HELD_OUT, MOST_HELD_OUT, self.copies)
 
 
 @torch.no_grad()
@@ -172,5 +176,8 @@ def leave_one_out(learner: MetaLearner, support_x: Nested, support_y: Tensor) ->
         raise InputError("Leave-one-out accuracy needs integer class labels.")
     x, y = nested.place((support_x, support_y), *learner.placement)
     embedding = _shared_embedding(learner, nested.take(x, slice(8)))
-    rows, logits = Adapted(learner, embedding(x) if embedding else x, y, bool(embedding)).held_out
+    x, copies = embedding(x) if embedding else x, None
+    if isinstance(x, Tensor):
+        copies = find_copies(x.flatten(1).float(), y, torch.arange(len(y)))
+    rows, logits = Adapted(learner, x, y, bool(embedding), copies).held_out
     return int((logits.argmax(1) == y.cpu()[rows]).sum()), len(rows)

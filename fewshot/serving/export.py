@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import InputError
-from datamodules.storage.files import atomic_write
+from datamodules.tables.format import TableFormat
 from fewshot.serving.inputs import require_finite
 
 METADATA_KEY = "fewshot.json"
@@ -28,11 +28,9 @@ class _Predictor(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.preprocessing["kind"] != "table":
             return self.predict(inputs).float()
-        mean, deviation = (torch.tensor(self.preprocessing[key], dtype=inputs.dtype) for key in ("mean", "deviation"))
-        width = len(mean) - bool(self.preprocessing["target"])
-        scaled = torch.where(inputs.isnan(), 0, (inputs - mean[:width]) / deviation[:width])
-        outputs = self.predict(scaled.float()).to(inputs.dtype)
-        return outputs * deviation[width:] + mean[width:] if self.preprocessing["target"] else outputs
+        format = TableFormat.from_record(self.preprocessing)
+        outputs = self.predict(format.scaled(inputs)).to(inputs.dtype)
+        return outputs * format.deviation[-1] + format.mean[-1] if format.target else outputs
 
 
 def _example(preprocessing: dict[str, Any]) -> Tensor:
@@ -59,13 +57,18 @@ def check_exportable(path: Path) -> None:
         raise InputError("ONNX export needs the `onnx` extra. In a clone of fewshot: pip install '.[onnx]'")
 
 
-def export(predict: Callable[[Tensor], Tensor], classes: list[str], preprocessing: dict[str, Any], path: Path) -> None:
-    """Write `.pt2` or ONNX for any batch size, with the class names and the preprocessing as metadata."""
+def exported(
+    predict: Callable[[Tensor], Tensor], classes: list[str], preprocessing: dict[str, Any], suffix: str
+) -> bytes:
+    """A `.pt2` or `.onnx` file for any batch size, with the class names and the preprocessing as metadata."""
     example = _example(preprocessing)
-    record = {"classes": classes, "output": "logits" if classes else "values", "preprocessing": preprocessing}
-    metadata = json.dumps(
-        record | {"input_shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}
-    )
+    record: dict[str, Any] = {
+        "classes": classes,
+        "output": "logits" if classes else "values",
+        "preprocessing": preprocessing,
+    }
+    record |= {"input_shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}
+    metadata = json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))  # JSON has no infinity.
     predictor = _Predictor(predict, preprocessing).eval()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         # The support's statistics are computed on first use, and must become constants.
@@ -75,7 +78,7 @@ def export(predict: Callable[[Tensor], Tensor], classes: list[str], preprocessin
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It holds this machine's paths.
         buffer = io.BytesIO()
-        if path.suffix.lower() == ".pt2":
+        if suffix.lower() == ".pt2":
             torch.export.save(program, buffer, extra_files={METADATA_KEY: metadata})
         else:
             names = {"input_names": ["inputs"], "output_names": [record["output"]]}
@@ -83,5 +86,4 @@ def export(predict: Callable[[Tensor], Tensor], classes: list[str], preprocessin
             assert converted is not None
             converted.model.metadata_props[METADATA_KEY] = metadata
             buffer.write(converted.model_proto.SerializeToString())
-    with atomic_write(path) as file:
-        file.write(buffer.getbuffer())
+    return buffer.getvalue()

@@ -1,18 +1,16 @@
 """Support sets and queries as users keep them: folders of images, or tables of paths, texts or features."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from datamodules.errors import InputError
 from datamodules.storage.image_files import SUFFIXES, class_folders, file_and_page, image_files, pages_of, visible
-from datamodules.storage.names import SPLIT_NAMES, composed, folded
-
-if TYPE_CHECKING:
-    from datamodules.storage.table_files import TableFile
+from datamodules.storage.names import SPLIT_NAMES, composed
+from datamodules.tables.files import read_table
+from datamodules.tables.raw import RawTable, Reading
 
 PATH = "path"
 
@@ -28,24 +26,20 @@ class Entry(NamedTuple):
 
 @dataclass
 class Layout:
-    """Which columns of a table hold what.
-
-    Attributes:
-        features: The record of a `TableFormat`. With neither this nor `text`, the inputs are images.
-    """
+    """Which columns of a table hold what. With no `text` and no `features`, the inputs are images."""
 
     label: str = "label"
     text: str | None = None
-    features: dict[str, Any] | None = None
     exact_labels: bool = False
+    features: list[str] | None = None
 
     @property
     def kind(self) -> str:
-        return "text" if self.text else "features" if self.features else "image"
+        return "text" if self.text else "image" if self.features is None else "features"
 
     @property
     def input_columns(self) -> list[str]:
-        return self.features["features"] if self.features else [self.text or PATH]
+        return [self.text or PATH] if self.features is None else self.features
 
 
 def is_table(path: Path) -> bool:
@@ -57,56 +51,52 @@ class Files:
     """Reads support sets and queries.
 
     Attributes:
-        reading: The fields of a `Reading`.
         id: A column that names each row.
-        features: The columns to settle a table's features from, if not all.
-        categories: Those among them whose numbers are only names.
         skipped: The files in folders that were passed over.
     """
 
     layout: Layout
-    reading: dict[str, Any] = field(default_factory=dict)
+    reading: Reading
     id: str | None = None
-    features: list[str] = field(default_factory=list)
-    categories: list[str] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
 
-    def table(self, path: Path, required: Sequence[str]) -> "TableFile":
-        from datamodules.storage.table_files import Reading, read_table
-
+    def table(self, path: Path, required: Sequence[str]) -> RawTable:
         if not is_table(path):
             raise InputError(f"{path} is not a table. It should have the columns {', '.join(required)}.")
-        return read_table(path, required, Reading(**self.reading))
+        return read_table(path, required, self.reading)
 
-    def support(self, path: Path, undecided: bool) -> list[Entry]:
-        """With `undecided`, a table that has no column of paths has its other columns settled as features."""
+    def support(self, path: Path, undecided: bool) -> tuple[list[Entry], RawTable | None]:
+        """The examples and, where they are rows of features, their table.
+
+        Args:
+            undecided: Whether a table holds features unless it has a column of paths.
+        """
         if self.layout.kind == "image" and not is_table(path):
             _refuse_split_tree(path)
             classes = class_folders(path, skipped=self.skipped)
-            return [Entry(page, str(page), name) for name in classes for x in classes[name] for page in pages_of(x)]
+            pages = ((page, name) for name in classes for file in classes[name] for page in pages_of(file))
+            return [Entry(page, str(page), name) for page, name in pages], None
         table = self.table(path, [self.layout.label, *([] if undecided else self.layout.input_columns)])
-        labels = table.column(self.layout.label).labels(self.layout.exact_labels)
-        if undecided and (self.features or not table.has(PATH)):
-            self.layout.features = self._settled(table)
-        return list(self._entries(table, labels, None))
+        labels = table.labels(self.layout.label, self.layout.exact_labels)
+        if undecided and not _holds_paths(table):
+            self.layout.features = []
+        if self.layout.kind != "features":
+            return list(self._entries(table, self._cells(table), labels, None)), None
+        table = replace(table, label=table.names[table.place(self.layout.label)])
+        return list(self._entries(table, table.rows, labels, None)), table
 
-    def _settled(self, table: "TableFile") -> dict[str, Any]:
-        from datamodules.storage.table_format import TableFormat, settle_format
+    def query_table(self, path: Path, columns: Sequence[str]) -> RawTable:
+        return self.table(path, [*columns, *filter(None, [self.id])])
 
-        if folded(self.layout.label) in map(folded, self.features):
-            raise InputError("The label cannot be a feature too.")
-        start = TableFormat(self.features, self.layout.label, None, [], [], False)
-        try:
-            return settle_format(table, start, np.arange(len(table.rows)), self.categories, [self.id])[0].record()
-        except InputError as error:
-            raise InputError(f"{error} Name a column of texts with --text, and call one of images {PATH!r}.") from error
-
-    def queries(self, path: Path, classes: Collection[str]) -> tuple[Iterator[Entry], int]:
+    def queries(
+        self, path: Path, classes: Collection[str], values_of: Callable[[RawTable], Any]
+    ) -> tuple[Iterator[Entry], int]:
         """The queries, and their number. They are labelled by a column, or by subfolders named as classes."""
         if self.layout.kind != "image" or is_table(path):
-            table = self.table(path, [*self.layout.input_columns, *filter(None, [self.id])])
-            labels = table.column(self.layout.label).texts() if table.has(self.layout.label) else None
-            entries = list(self._entries(table, labels, table.column(self.id).texts() if self.id else None))
+            table = self.query_table(path, self.layout.input_columns)
+            labels = table.texts(self.layout.label) if table.has(self.layout.label) else None
+            inputs = values_of(table) if self.layout.kind == "features" else self._cells(table)
+            entries = list(self._entries(table, inputs, labels, table.texts(self.id) if self.id else None))
             return iter(entries), len(entries)
         if not path.is_dir():
             return (Entry(page, str(page)) for page in pages_of(path)), len(pages_of(path))
@@ -120,25 +110,28 @@ class Files:
 
         return (entry(page) for file in image_files(path) for page in pages_of(file)), count
 
-    def _entries(self, table: "TableFile", labels: list[str] | None, ids: list[str] | None) -> Iterator[Entry]:
-        nothing = [None] * len(table.rows)
-        for x, row, label, id in zip(
-            self._inputs(table), table.rows.tolist(), labels or nothing, ids or nothing, strict=True
-        ):
+    def _entries(
+        self, table: RawTable, inputs: Any, labels: list[str] | None, ids: list[str] | None
+    ) -> Iterator[Entry]:
+        nothing = [None] * len(table)
+        for x, row, label, id in zip(inputs, table.rows.tolist(), labels or nothing, ids or nothing, strict=True):
             if isinstance(x, Path):
                 yield from (Entry(page, str(page), label or None, id) for page in pages_of(x))
             else:
                 yield Entry(x, row, label or None, id)
 
-    def _inputs(self, table: "TableFile") -> Any:
-        if self.layout.features:
-            from datamodules.storage.table_format import TableFormat
+    def _cells(self, table: RawTable) -> list[Any]:
+        cells, folder = table.texts(self.layout.text or PATH), Path(str(table.source)).parent
+        return cells if self.layout.text else [_located(Path(cell).expanduser(), folder) for cell in cells]
 
-            format = TableFormat.from_record(self.layout.features)
-            format.note_surprises(table, values := format.encoded(table))
-            return values
-        cells = table.column(self.layout.text or PATH).texts()
-        return cells if self.layout.text else [_located(Path(cell).expanduser(), table.path.parent) for cell in cells]
+
+def _holds_paths(table: RawTable) -> bool:
+    """A measurement or a category may be called `path` too."""
+    if not table.has(PATH):
+        return False
+    folder = Path(str(table.source)).parent
+    files = (file_and_page(_located(Path(cell[:255]), folder))[0] for cell in table.texts(PATH)[:100])
+    return any(file.suffix.lower() in SUFFIXES or os.path.isfile(file) for file in files)
 
 
 def _located(path: Path, folder: Path) -> Path:

@@ -1,25 +1,34 @@
-"""Everything that fitting a `Classifier` settles, and the one file that holds it."""
+"""Everything that fitting a `Classifier` settles, and how it does."""
 
-import json
-import math
-from collections.abc import Collection
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from datamodules import InputError
-from datamodules.storage.digests import digest_of
-from fewshot.serving.encoders import Encoder, ImageEncoder, RowEncoder, TextEncoder
-from fewshot.serving.held_out import HeldOut, familiarity
-from fewshot.serving.tuning import Verdict, tunable
+from datamodules.storage.copies import distinct
+from fewshot.serving.copies import Ties, find_copies, may_coincide
+from fewshot.serving.encoders import Encoder
+from fewshot.serving.head import Calibration
+from fewshot.serving.held_out import HeldOut, nearest, shuffled_within_classes
+from fewshot.serving.inputs import Skip, name_of, read_in_chunks, require_finite
+from fewshot.serving.tuning import Verdict, tune
 
-CLASSIFIER_FORMAT = 1
-SIGNATURE = "fewshot.Classifier"
-_ENCODERS = {"image": ImageEncoder, "text": TextEncoder, "features": RowEncoder}
+_MOST_EXAMINED, _TIES_LISTED = 5000, 10
+_SAME_ROW = 1e-5
+
+
+class Outcome(NamedTuple):
+    """For each query: its logits, its familiarity, and whether it is one of the examples."""
+
+    logits: Tensor
+    familiarity: Tensor
+    is_example: Tensor
 
 
 @dataclass
@@ -32,6 +41,7 @@ class Fitted:
         names: Their paths or texts.
         held_out: The logits of examples that were left out.
         members: The familiarity of examples that were left out.
+        may_coincide: Whether a separate observation could well equal each example.
         columns: How the command line read the support table.
     """
 
@@ -42,81 +52,87 @@ class Fitted:
     names: list[str]
     held_out: HeldOut
     members: Tensor
+    ties: Ties
+    may_coincide: Tensor
     verdict: Verdict | None = None
     columns: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._space = self.head.space(self.x)
+        self._space = self.encoder.space(self.x, self.x)
 
-    def answer(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and familiarity."""
-        return self.head(features).cpu(), familiarity(self.head.space(features), self._space)
+    def logits(self, features: Tensor) -> Tensor:
+        logits = self.head(features)
+        return self.ties.shared(logits, self.encoder.space(features, self.x)) if len(self.ties.points) else logits
 
-    def as_bytes(self, about: dict[str, Any]) -> bytes:
-        """safetensors, with `about` and the rest as JSON. Of a published backbone, only tuned weights are stored."""
-        encoder, tensors = self.encoder, {"x": self.x, "y": self.y, "members": self.members, **self.held_out._asdict()}
-        if checkpoint := encoder.checkpoint:
-            tensors["checkpoint"] = torch.from_numpy(np.frombuffer(checkpoint, np.uint8).copy())
-        else:
-            tensors["weights"] = self.head.weights
-        if self.verdict and self.verdict.kept:
-            tensors |= {f"tuned.{name}": weight for name, weight in tunable(encoder).items()}
-        record = {
-            "format": CLASSIFIER_FORMAT,
-            "kind": encoder.kind,
-            "encoder": encoder.record(),
-            "checksum": _checksum(encoder),
-            **{name: getattr(self, name) for name in ("names", "verdict", "columns")},
-            "about": about,
-        }
-        plain = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
-        plain["record"] = torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
-        return safetensors.torch.save(plain, {SIGNATURE: _digest(plain)})
-
-    @classmethod
-    @torch.no_grad()
-    def from_bytes(
-        cls, data: bytes, name: object, trust: Collection[str], device: torch.device
-    ) -> tuple["Fitted", dict[str, Any]]:
-        """The inverse of `as_bytes`. `name` stands for the file in an error."""
-        try:
-            tensors = safetensors.torch.load(data)
-            record = json.loads(tensors["record"].numpy().tobytes())
-            if record["format"] <= CLASSIFIER_FORMAT and _digest(tensors).encode() not in data:
-                raise ValueError("checksum")
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise InputError(f"{name} is damaged, or is not a saved classifier. Fit and save it again.") from error
-        if record["format"] > CLASSIFIER_FORMAT:
-            raise InputError(f"{name} has format {record['format']}, which needs a newer fewshot. Upgrade the package.")
-        encoder: Encoder
-        if "checkpoint" in tensors:
-            from fewshot.serving.adapted import RunEncoder  # Lightning is slow to import.
-
-            encoder = RunEncoder(tensors["checkpoint"].numpy().tobytes(), trust, **record["encoder"])
-        else:
-            encoder = _ENCODERS[record["kind"]](**record["encoder"])
-        tuned = {key.removeprefix("tuned."): x for key, x in tensors.items() if key.startswith("tuned.")}
-        if tuned:
-            encoder.network.load_state_dict(tuned, strict=False)
-        if not math.isclose(_checksum(encoder), record["checksum"], rel_tol=1e-7):
-            raise InputError(
-                f"{record['encoder']['backbone']} has other weights than when {name} was saved. Fit it again."
-            )
-        encoder.network.to(device)
-        x, y = tensors["x"].to(encoder.device), tensors["y"].to(encoder.device)
-        held_out, verdict = (
-            HeldOut(tensors["rows"], tensors["outputs"]),
-            record["verdict"] and Verdict(*record["verdict"]),
-        )
-        head = encoder.head(x, y, tensors.get("weights"))
-        fitted = cls(encoder, head, x, y, record["names"], held_out, tensors["members"], verdict, record["columns"])
-        return fitted, record["about"]
+    def answer(self, features: Tensor) -> Outcome:
+        space = self.encoder.space(features, self.x)
+        familiarity, rows = nearest(space, self._space)
+        # A row's numbers are exact, while a network's outputs vary a little with the batch.
+        radius = _SAME_ROW if self.encoder.kind == "features" else max(_SAME_ROW, self.ties.radius.item())
+        same = (space - self._space[rows]).norm(dim=1).cpu() <= radius
+        return Outcome(self.logits(features).cpu(), familiarity, same & ~self.may_coincide[rows])
 
 
-def _digest(tensors: dict[str, Tensor]) -> str:
-    return digest_of(*(tensors[name].flatten().view(torch.uint8).numpy().tobytes() for name in sorted(tensors)))
+def fit_support(
+    encoder: Encoder,
+    inputs: Sequence[Any],
+    classes: NDArray[Any],
+    numbers: NDArray[np.int64],
+    called: Sequence[str] | None,
+    skip: Skip | None,
+    tuning_seed: int | None,
+) -> Fitted:
+    """Embed the examples, find their copies, and calibrate a head on those that are left out.
+
+    Args:
+        numbers: Each input's place in `classes`.
+        called: Each input's name, if it is not its path, text or position.
+        tuning_seed: With `None`, the backbone is not tuned.
+    """
+    encoder.measure(inputs, torch.from_numpy(numbers))
+    positions, identities, items, parts = list[int](), list[object](), list[Any](), []
+    for where, chunk in read_in_chunks(encoder, inputs, len(inputs), encoder.chunk, "Support", skip):
+        positions += where
+        identities += map(encoder.identity, chunk)
+        items += [] if tuning_seed is None else chunk
+        parts.append(encoder.embed(chunk))
+    if lost := np.delete(classes, numbers[positions]).tolist():
+        raise InputError(f"No example of the class {lost[0]!r} can be read.")
+    names, labels = [called[i] if called else name_of(inputs[i], i) for i in positions], numbers[positions].tolist()
+    x = require_finite(torch.cat(parts), names.__getitem__)
+    coincide = may_coincide(np.asarray(inputs)) if encoder.kind == "features" else torch.zeros(len(x), dtype=torch.bool)
+    keys = (None if free else key for free, *key in zip(coincide.tolist(), identities, labels, strict=True))
+    kept = distinct((key and tuple(key) for key in keys), labels, names)
+    x, y, names, coincide = x[kept], torch.tensor(labels)[kept].to(x.device), [names[i] for i in kept], coincide[kept]
+
+    rows = torch.arange(len(y)) if len(y) <= _MOST_EXAMINED else shuffled_within_classes(y.cpu())
+    rows = rows[:: 1 + (len(rows) - 1) // _MOST_EXAMINED] if len(rows) else torch.arange(_MOST_EXAMINED)
+    every_copy = find_copies(space := encoder.space(x, x), y, rows)
+    copies = every_copy.apart_from(coincide, rows)
+    verdict, trial = None, None
+    if tuning_seed is not None:
+        items = [items[i] for i in kept]
+        verdict, trial = tune(encoder, items, x, y, copies, tuning_seed)
+    if trial:
+        space = x = encoder.embed(items)
+        head, held_out, members = encoder.head(x, y, Calibration(trial.weights)), trial.held_out, trial.familiarity
+    else:
+        head, rows = encoder.head(x, y, copies=copies), every_copy.examined
+        rows = rows[y.bincount()[y[rows]].cpu() > 1]
+        held_out = head.held_out
+        members = nearest(space[rows], space, rows, every_copy.groups).familiarity if len(rows) else torch.empty(0)
+    ties = Ties.find(space, y, every_copy)
+    _name_ties(ties, space, names, coincide)
+    return Fitted(encoder, head, x, y, names, held_out, members[members.isfinite()], ties, coincide, verdict)
 
 
-def _checksum(encoder: Encoder) -> float:
-    """Features of two versions of a backbone cannot be compared."""
-    return sum(weight.abs().sum(dtype=torch.float64).item() for weight in encoder.network.parameters())
+def _name_ties(ties: Ties, space: Tensor, names: list[str], coincide: Tensor) -> None:
+    """Warn of examples that look the same and have different labels, unless that is to be expected."""
+    lines = []
+    for point in ties.points[:_TIES_LISTED]:
+        rows = ((space.cpu() - point).norm(dim=1) <= ties.radius).nonzero()[:, 0]
+        if not coincide[rows].any():
+            lines.append(" = ".join(f"{names[row]:.200}" for row in rows[:3].tolist()))
+    if lines:
+        heading = "These examples look the same and stand in two classes, which share the probability there:"
+        warnings.warn("\n  ".join([heading, *lines]), stacklevel=1)

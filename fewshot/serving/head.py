@@ -1,18 +1,26 @@
 """The head of `Classifier`. `scripts/choose_head.py` sets it beside logistic regression."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize
 from torch import Tensor
 
+from fewshot.serving.copies import Copies
 from fewshot.serving.held_out import HeldOut, leave_out
 
 # These were fitted on the validation domains of scripts/own_data/domains.py.
 _USUAL_WEIGHTS, _GROWTH_WITH_CLASSES = torch.tensor([0.5, 1.45, 0.1, 0.5]), 0.39
 _SPREAD_OF_SCALE, _SPREAD_OF_WEIGHTS = 0.3, 1.0
 _STRAIGHT_RIDGES, _CURVED_RIDGES, _DISTANCE_RIDGE, _BETWEEN_CLASSES = (0.1, 0.4, 3.0), (0.12,), 0.1, 0.25
+_ONE_SHOT = {
+    "text": [0.939, -0.198, 0.163, -0.158],
+    "image": [0.059, -0.004, -0.264, -0.58],
+    "features": [-2.109, 0.741, -0.436, -0.389],
+}
 
 _ONE_AT_A_TIME, _FOLDS, _ROWS_IN_ALL_FOLDS, _MOST_HELD_OUT = 100, 20, 20_000, 2000
 _NOISE_FROM, _LANDMARKS, _JITTER = 256, 1536, 1e-4
@@ -35,7 +43,10 @@ class Discriminants:
 
     def __init__(self, x: Tensor, y: Tensor, ridges: Sequence[float]) -> None:
         dtype, (centre, scale) = x.dtype, _centre_and_scale(x := x.double(), y)
-        x, counts = (x - centre) / scale, y.bincount().double()
+        x, counts, basis = (x - centre) / scale, y.bincount().double(), None
+        if len(x) < x.shape[1]:  # Every direction lies in the examples' span, so cost grows only with the width.
+            basis, coordinates = torch.linalg.qr(x.T)
+            x = coordinates.T
         means = x.new_zeros(len(counts), x.shape[1]).index_add(0, y, x) / counts[:, None]
         residuals = x - means[y]
         within, between, identity = residuals.T @ residuals, means.T @ means, torch.eye(x.shape[1]).to(x)
@@ -55,7 +66,9 @@ class Discriminants:
             stretch = 1 if as_distance else squares.sqrt().mean() / squares.sqrt()
             directions.append(direction * stretch / squares.mean() / scale)
             biases.append(((noise - squares) / 2 if as_distance else noise / len(counts)) / squares.mean())
-        self.directions, self.biases = torch.stack(directions, 2).flatten(1).to(dtype), torch.stack(biases, 1).to(dtype)
+        stacked = torch.stack(directions, 2).flatten(1)
+        self.directions = (stacked if basis is None else basis @ stacked).to(dtype)
+        self.biases = torch.stack(biases, 1).to(dtype)
         self.centre = centre.to(dtype)
 
     def __call__(self, queries: Tensor) -> Tensor:
@@ -74,9 +87,13 @@ class Lift:
         root = torch.linalg.cholesky(self._kernel(x[spread].double()) + _JITTER * identity)
         self.whitening = torch.linalg.solve_triangular(root, identity, upper=False).to(x.dtype)
 
-    def _kernel(self, x: Tensor) -> Tensor:
+    def squared_distances(self, x: Tensor) -> Tensor:
+        """To each landmark, in units of the support set's deviation."""
         x, landmarks = (x - self.centre) / self.scale, self.landmarks.to(x.dtype)
-        return (x @ landmarks.T - (x.square().sum(1, keepdim=True) + landmarks.square().sum(1)) / 2).exp()
+        return x.square().sum(1, keepdim=True) + landmarks.square().sum(1) - 2 * x @ landmarks.T
+
+    def _kernel(self, x: Tensor) -> Tensor:
+        return (self.squared_distances(x) / -2).exp()
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(self._kernel(x), self.whitening)
@@ -95,7 +112,7 @@ class Opinions:
     def __call__(self, queries: Tensor) -> Tensor:
         return torch.cat([self.straight(queries), self.curved(self.lift(queries))], 2)
 
-    def held_out(self, x: Tensor, y: Tensor) -> HeldOut:
+    def held_out(self, x: Tensor, y: Tensor, copies: Copies | None = None) -> HeldOut:
         """The scores of its own examples, each time without them. The lift's width alone is kept."""
         # Fewer examples than features span a smaller space, in which each turn is cheaper.
         spanned = torch.linalg.qr((x - x.mean(0)).T.double(), "r").R.T.to(x.dtype) if len(x) < x.shape[1] else x
@@ -105,30 +122,59 @@ class Opinions:
             return torch.cat([Discriminants(z[kept], y[kept], ridges)(z[out]) for z, ridges in views], 2)
 
         if len(y) <= _ONE_AT_A_TIME:
-            return leave_out(y, scores, len(y), len(y))
+            return leave_out(y, scores, len(y), len(y), copies)
         folds = max(2, min(_FOLDS, _ROWS_IN_ALL_FOLDS // len(y)))
-        return leave_out(y, scores, min(_MOST_HELD_OUT, folds * len(y) // _FOLDS + folds), folds)
+        return leave_out(y, scores, min(_MOST_HELD_OUT, folds * len(y) // _FOLDS + folds), folds, copies)
+
+
+class Calibration(NamedTuple):
+    """The weight of each of the `Opinions` and, where no example can be left out, those of `one_shot_evidence`."""
+
+    weights: Tensor
+    one_shot: Tensor | None = None
 
 
 class Head:
-    """Logits are a weighted sum of `Opinions`. Examples that are left out set the weights, and so the confidence."""
+    """Logits are a weighted sum of `Opinions`. Examples that are left out set the weights, and so the confidence.
+
+    Args:
+        calibration: What an earlier fit found.
+        copies: The examples that are left out together.
+        kind: That of the inputs, which sets the confidence where no example can be left out.
+    """
 
     transductive = False
 
-    def __init__(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        calibration: Calibration | None = None,
+        copies: Copies | None = None,
+        kind: str | None = None,
+    ) -> None:
         self.opinions = Opinions(x, y)
-        if weights is None:
-            rows, scores = self.opinions.held_out(x, y)
+        if calibration is None:
+            rows, scores = self.opinions.held_out(x, y, copies)
             weights = fit_weights(scores, y.cpu()[rows])
             self.held_out = HeldOut(rows, scores @ weights.to(scores) if len(rows) else scores)
-        self.weights = weights.to(x)
+            calibration = Calibration(weights, torch.tensor(_ONE_SHOT[kind]) if kind and not len(rows) else None)
+        weights, one_shot = calibration
+        self.calibration = Calibration(weights.to(x), None if one_shot is None else one_shot.to(x))
 
     def __call__(self, queries: Tensor) -> Tensor:
-        return self.opinions(queries) @ self.weights
+        weights, one_shot = self.calibration
+        logits = self.opinions(queries) @ weights
+        if one_shot is None:
+            return logits
+        return logits * (self.one_shot_evidence(queries, logits) @ one_shot).exp()[:, None]
 
-    def space(self, features: Tensor) -> Tensor:
-        """Where familiarity is measured."""
-        return features
+    def one_shot_evidence(self, queries: Tensor, logits: Tensor) -> Tensor:
+        """For each query: 1, and the logs of the number of classes, its nearest distance and its logits' spread."""
+        ways = logits.shape[1]
+        closest = self.opinions.lift.squared_distances(queries).amin(1) * (ways - 1) / (2 * ways)
+        ones = torch.ones_like(closest)
+        return torch.stack([ones, ones * math.log(ways), (closest + 0.02).log(), (logits.std(1) + 1e-3).log()], 1)
 
 
 def fit_weights(scores: Tensor, y: Tensor) -> Tensor:

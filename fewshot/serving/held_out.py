@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules import Draws
+from fewshot.serving.copies import Copies
 
 _PAIRS_AT_ONCE = 2**24
 
@@ -19,6 +20,11 @@ class HeldOut(NamedTuple):
     outputs: Tensor
 
 
+class Nearest(NamedTuple):
+    familiarity: Tensor
+    rows: Tensor
+
+
 def shuffled_within_classes(y: Tensor, seed: int = 0) -> Tensor:
     """The rows whose class has another example, class by class."""
     order = torch.from_numpy(Draws(seed, "held out", [0]).permutation(len(y))[0])
@@ -26,31 +32,48 @@ def shuffled_within_classes(y: Tensor, seed: int = 0) -> Tensor:
     return order[y.bincount()[y[order]] > 1]
 
 
-def leave_out(y: Tensor, answer: Callable[[Tensor, Tensor], Tensor], most: int, folds: int) -> HeldOut:
+def leave_out(
+    y: Tensor, answer: Callable[[Tensor, Tensor], Tensor], most: int, folds: int, copies: Copies | None = None
+) -> HeldOut:
     """Leave out up to `most` examples, in up to `folds` turns, each of which takes evenly from all classes.
 
     Args:
         answer: From a mask of the rows that are kept, and the rows that are left out, to the outputs for those.
+        copies: An example's copies leave with it, and only one of them is answered.
     """
     rows = shuffled_within_classes(y := y.cpu())
+    groups = copies.groups if copies else torch.arange(len(y))
+    rows = rows[torch.isin(rows, copies.examined)] if copies else rows
     rows = rows[torch.arange(min(most, len(rows))) * len(rows) // max(1, min(most, len(rows)))]
-    turns = [rows[start::folds] for start in range(min(folds, len(rows)))]
-    if not turns:
-        return HeldOut(rows, torch.empty(0, int(y.max()) + 1))
-    outputs = [answer(torch.ones(len(y), dtype=torch.bool).index_fill(0, out, False), out) for out in turns]
-    return HeldOut(torch.cat(turns), torch.cat(outputs).cpu())
+    turns = [split_off(rows[start::folds], y, groups) for start in range(min(folds, len(rows)))]
+    if not (turns := [(kept, out) for kept, out in turns if len(out)]):
+        return HeldOut(rows[:0], torch.empty(0, int(y.max()) + 1))
+    return HeldOut(torch.cat([out for _, out in turns]), torch.cat([answer(*turn) for turn in turns]).cpu())
 
 
-def familiarity(queries: Tensor, support: Tensor, own_rows: Tensor | None = None) -> Tensor:
-    """1 − d²/2, for the distance d to the nearest example. Between unit vectors, that is their cosine.
+def split_off(out: Tensor, y: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """A mask of the rows that stay when `out` leave with their copies, and those of `out` that can.
+
+    Every class must keep an example.
+    """
+    emptied = y[~torch.isin(groups, groups[out])].bincount(minlength=int(y.max()) + 1) == 0
+    out = out[~torch.isin(groups[out], groups[emptied[y]])]
+    return ~torch.isin(groups, groups[out]), out
+
+
+def nearest(queries: Tensor, support: Tensor, own: Tensor | None = None, groups: Tensor | None = None) -> Nearest:
+    """Each query's nearest example, and its familiarity: 1 − d²/2, which between unit vectors is their cosine.
 
     Args:
-        own_rows: Where the queries stand in the support set, if they do. They are then not their own neighbours.
+        own: Where the queries stand in the support set, if they do. They are then not their own neighbours.
+        groups: Nor are the examples that share their number here.
     """
     parts, half = [], support.square().sum(1) / 2
+    groups = torch.arange(len(support)) if groups is None else groups
     for rows in torch.arange(len(queries)).split(max(1, _PAIRS_AT_ONCE // len(support))):
         near = F.linear(queries[rows], support, -half)
-        if own_rows is not None:
-            near[torch.arange(len(rows)), own_rows[rows]] = -torch.inf
-        parts.append(1 + near.amax(1) - queries[rows].square().sum(1) / 2)
-    return torch.cat(parts).cpu()
+        if own is not None:
+            near.masked_fill_((groups[own[rows], None] == groups).to(near.device), -torch.inf)
+        best, which = near.max(1)
+        parts.append((1 + best - queries[rows].square().sum(1) / 2, which))
+    return Nearest(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))

@@ -19,18 +19,19 @@ from fewshot.serving.encoders import Encoder
 
 #: Is told the position of an input that cannot be read, and why.
 Skip = Callable[[int, InputError], None]
+_SMALLEST_SIDE, _MOST_ELONGATED = 8, 4
 
 
-def listed(inputs: Any) -> Any:
-    """A column of a frame, or a frame of one column of texts, as a list. Tensors become arrays."""
-    if isinstance(inputs, str | PathLike | Image.Image) or not (
-        hasattr(inputs, "__iter__") or hasattr(inputs, "__array__")
+def listed(inputs: Any, as_rows: bool) -> Any:
+    """A column of a frame as a list, and likewise a frame of one column of texts or paths unless it is `as_rows`."""
+    if isinstance(inputs, str | PathLike | Image.Image) or not any(
+        hasattr(inputs, name) for name in ("__iter__", "__array__", "columns")
     ):
         raise InputError(f"Pass a list of inputs, and not a single {type(inputs).__name__}.")
     if isinstance(inputs, Tensor):
         return inputs.detach().cpu().numpy()
     shape: Any = getattr(inputs, "shape", ())
-    if shape[1:] == (1,) and shape[0] and isinstance(np.asarray(inputs)[0, 0], str | PathLike):
+    if not as_rows and shape[1:] == (1,) and shape[0] and isinstance(np.asarray(inputs)[0, 0], str | PathLike):
         return np.asarray(inputs)[:, 0].tolist()
     return inputs if len(shape) > 1 or not hasattr(inputs, "__iter__") else list(inputs)
 
@@ -38,25 +39,28 @@ def listed(inputs: Any) -> Any:
 def kind_of(inputs: Any) -> str:
     """`image`, `text` or `features`. Strings name images if all are files, or most end as image files do."""
     if not isinstance(inputs, list):
-        return "image" if len(getattr(inputs, "shape", ())) > 2 else "features"
+        return _kind_of_array(tuple(getattr(inputs, "shape", ()))[1:])
     if words := [x for x in inputs if isinstance(x, str)]:
         paths = sum(file_and_page(Path(x))[0].suffix.lower() in SUFFIXES for x in words)
         return "image" if 2 * paths > len(words) or all(map(os.path.isfile, words)) else "text"
-    return (
-        "image" if inputs and (isinstance(inputs[0], PathLike | Image.Image) or np.ndim(inputs[0]) > 1) else "features"
-    )
+    if inputs and isinstance(inputs[0], PathLike | Image.Image):
+        return "image"
+    return _kind_of_array(np.shape(inputs[0]) if inputs else ())
+
+
+def _kind_of_array(shape: tuple[int, ...]) -> str:
+    if len(shape) == 2 and (min(shape) < _SMALLEST_SIDE or max(shape) > _MOST_ELONGATED * min(shape)):
+        raise InputError(
+            f"Each input has the shape {shape}, which is more like a series than an image. Flatten each to one row, "
+            'or give inputs="image".'
+        )
+    return "image" if len(shape) > 1 else "features"
 
 
 def require_kind(inputs: Any, kind: str) -> None:
     """Going through a frame would give its columns' names, and going through one image its rows of pixels."""
     shape = tuple(getattr(inputs, "shape", ()))
-    if kind == "features":
-        for name in (name for name, dtype in dict(getattr(inputs, "dtypes", {})).items() if dtype.kind not in "biuf"):
-            raise InputError(
-                f"The column {name!r} is not numeric. Pass one column of texts or paths, encode it first, or give "
-                "the table to `fewshot predict`."
-            )
-    elif shape and (kind == "text" or len(shape) < 3 or (len(shape) == 3 and shape[2] <= 4)):
+    if kind != "features" and shape and (kind == "text" or len(shape) < 3 or (len(shape) == 3 and shape[2] <= 4)):
         raise InputError(
             f"Expected a list or a column of {kind}s, and got one {type(inputs).__name__} of shape {shape}."
         )

@@ -17,6 +17,7 @@ class Labelled(NamedTuple):
     label: str
     ranked: list[tuple[str, float]]
     familiarity: float
+    is_example: bool
 
 
 def label_all(
@@ -34,6 +35,6 @@ def label_all(
         chances, order = torch.from_numpy(answers.probabilities).sort(dim=1, descending=True, stable=True)
         names, shares = classes[order[:, : max(2, top)].numpy()].tolist(), chances[:, : max(2, top)].numpy().round(7)
         rows = answers.positions, names, shares.tolist(), answers.familiarity.round(6).tolist(), answers.rejected
-        for position, ranked, share, familiarity, rejected in zip(*rows, strict=True):
+        for position, ranked, share, familiarity, rejected, is_example in zip(*rows, answers.is_example, strict=True):
             label = "" if rejected else ranked[0]
-            yield Labelled(waiting.pop(position), label, list(zip(ranked, share, strict=True)), familiarity)
+            yield Labelled(waiting.pop(position), label, list(zip(ranked, share, strict=True)), familiarity, is_example)

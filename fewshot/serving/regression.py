@@ -1,7 +1,8 @@
 """Predicting a table's target, task by task, with intervals."""
 
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from datamodules import InputError
 from datamodules.sampling.classes import rows_by_class
+from datamodules.sources.table import answered_rows
 from datamodules.storage.items import Ids
-from datamodules.storage.names import composed
-from datamodules.storage.table_files import TableFile
-from datamodules.storage.table_format import TableFormat, answered_rows
+from datamodules.storage.names import composed, folded
+from datamodules.tables.cells import Values
+from datamodules.tables.format import TableFormat
+from datamodules.tables.raw import RawTable
 from fewshot.learners.base import MetaLearner
 from fewshot.serving.adapted import MOST_AT_ONCE, Adapted
 from fewshot.serving.files import Files
@@ -33,19 +36,43 @@ def half_width(adapted: Adapted, coverage: float) -> float:
 
 
 class TableRegression:
-    """A learner and a support table. If that has no task column, all its rows are one task, whose name is empty."""
+    """A learner and a support table. If that has no task column, all its rows are one task, whose name is empty.
 
-    def __init__(self, learner: MetaLearner, files: Files, support: Path) -> None:
+    Args:
+        task: The task column, if it has another name than in training.
+        ignore: Other columns, which are known not to name tasks.
+
+    Attributes:
+        unanswered: The queries' tasks that have no support row.
+    """
+
+    def __init__(
+        self, learner: MetaLearner, files: Files, support: Path, task: str | None = None, ignore: Collection[str] = ()
+    ) -> None:
         self.learner, self.files, self.format = learner, files, TableFormat.from_record(learner.preprocessing or {})
-        table = files.table(support, [*self.format.features, str(self.format.target)])
-        self._rows = self.format.scaled(self.format.encoded(table, with_target=True)).to(*learner.placement)
-        self._tasks = answered_rows(table, self.format.target, self._tasks_of(table))
+        self.task, self.unanswered, target = task or self.format.group, list[str](), str(self.format.target)
+        table = files.table(support, [*self.format.features, target, *filter(None, [task])])
+        if not table.has(self.task):
+            self._require_one_task(table, [*self.format.features, target, *self.format.left_out, *ignore])
+        self._rows = self._inputs(self.format.encoded(table, with_target=True))
+        self._tasks = answered_rows(table, target, self._tasks_of(table))
         if max(map(len, self._tasks.values())) > MOST_AT_ONCE["features"]:
             raise InputError(f"{support} is over the limit of {MOST_AT_ONCE['features']:,} support rows for one task.")
 
-    def _tasks_of(self, table: TableFile) -> dict[str, Ids]:
-        named = table.has(self.format.group)
-        names = table.column(self.format.group).labels(self.format.exact_labels) if named else [""] * len(table.rows)
+    def _require_one_task(self, table: RawTable, known: list[str]) -> None:
+        """A column that training did not have, and whose values repeat, may be the task column renamed."""
+        missing = f"{table.source} has no column {self.task!r}, which named the tasks in training"
+        accounted = set(map(folded, known))
+        for name in table.names:
+            if folded(name) not in accounted and 1 < len(set(table.texts(name))) < len(table):
+                raise InputError(f"{missing}. If {name!r} does, give --task. If it does not, name it in --ignore.")
+        warnings.warn(f"{missing}, so all its rows are taken as one task.", stacklevel=1)
+
+    def _inputs(self, values: Values) -> Tensor:
+        return self.format.network_inputs(values).to(*self.learner.placement)
+
+    def _tasks_of(self, table: RawTable) -> dict[str, Ids]:
+        names = table.labels(self.task, self.format.exact_labels) if table.has(self.task) else [""] * len(table)
         return rows_by_class(list(map(composed, names)))
 
     @torch.no_grad()
@@ -54,32 +81,31 @@ class TableRegression:
         if len(self._tasks) > 1 and not task:
             raise InputError(
                 f"The support table holds {len(self._tasks)} tasks. Keep the rows of one, or, to predict, "
-                f"give the query table a {self.format.group!r} column."
+                f"give the query table a {self.task!r} column."
             )
-        if task and not {task, ""} & self._tasks.keys():
-            raise InputError(f"The query table asks about the task {task!r}, which has no row in the support table.")
         rows = self._rows[self._tasks[task] if task in self._tasks else next(iter(self._tasks.values()))]
         return Adapted(self.learner, rows[:, :-1], rows[:, -1:])
 
     def predict(self, query: Path, coverage: float) -> Iterator[tuple[object, ...]]:
-        """(row, prediction, lower, upper) in the target's units, and then any id."""
-        table = self.files.table(query, [*self.format.features, *filter(None, [self.files.id])])
+        """(row, prediction, lower, upper) in the target's units, and then any id. Unanswered rows have `None`."""
+        table = self.files.query_table(query, self.format.features)
         self.format.note_surprises(table, values := self.format.encoded(table))
-        x, tasks = self.format.scaled(values).to(*self.learner.placement), self._tasks_of(table)
+        x, tasks = self._inputs(values), self._tasks_of(table)
         if len(tasks) > 1 and "" in self._tasks:
-            raise InputError(
-                f"{query} names {len(tasks)} tasks, so the support table needs a {self.format.group!r} column."
-            )
-        centre, half = torch.empty(2, len(x), dtype=torch.float64)
+            raise InputError(f"{query} names {len(tasks)} tasks, so the support table needs a {self.task!r} column.")
+        self.unanswered = [task for task in tasks if task and not {task, ""} & self._tasks.keys()]
+        if len(self.unanswered) == len(tasks):
+            raise InputError(f"No task of {query}, such as {self.unanswered[0]!r}, has a row in the support table.")
+        centre, half = torch.full((2, len(x)), torch.nan, dtype=torch.float64)
         with torch.no_grad():
-            for task, members in tasks.items():
-                adapted = self.adapted(task)
-                centre[members], half[members] = _outputs(adapted, x[members]), half_width(adapted, coverage)
+            for task in sorted(tasks.keys() - set(self.unanswered)):
+                adapted, rows = self.adapted(task), tasks[task]
+                centre[rows], half[rows] = _outputs(adapted, x[rows]), half_width(adapted, coverage)
+                require_finite(centre[rows], lambda i: f"row {table.rows[rows[i]]} of {query}")  # noqa: B023
         centre, half = centre * self.format.deviation[-1] + self.format.mean[-1], half * self.format.deviation[-1]
-        require_finite(centre, lambda row: f"row {table.columns[0].rows[row]} of {query}")
-        bounds = ([x if math.isfinite(x) else None for x in bound.tolist()] for bound in (centre - half, centre + half))
-        ids = [table.column(self.files.id).texts()] if self.files.id else []
-        return zip(table.rows.tolist(), centre.tolist(), *bounds, *ids, strict=True)
+        parts = centre, centre - half, centre + half
+        numbers = ([x if math.isfinite(x) else None for x in part.tolist()] for part in parts)
+        return zip(table.rows.tolist(), *numbers, *([table.texts(self.files.id)] if self.files.id else []), strict=True)
 
 
 def _outputs(adapted: Adapted, x: Tensor) -> Tensor:

@@ -13,13 +13,11 @@ import jinja2
 from PIL import Image
 
 from datamodules import InputError
-from datamodules.storage.files import atomic_write
 from datamodules.storage.names import folded
 from fewshot.serving.classifier import Classifier
 from fewshot.serving.labelling import Labelled
 
 PAGE = "index.html"
-SIGNATURE = b'<meta name="generator" content="fewshot">'
 _CARDS, _CLASSES_SHOWN, _THUMBNAIL = 24, 30, 160
 _SUSPECT_ABOVE = 0.5
 _NONE = ""
@@ -77,12 +75,14 @@ class Report:
         rows, logits = self.fitted.held_out
         self._held_out = list(zip(rows.tolist(), self.fitted.y.cpu()[rows].tolist(), logits.softmax(1), strict=True))
         self.support = Confusion(Counter((self.classes[y], self.classes[p.argmax()]) for _, y, p in self._held_out))
-        self.queries, self.count, self.rejected, self.strangers = Confusion(), 0, 0, 0
+        self.queries, self.count, self.rejected, self.strangers, self.examples = Confusion(), 0, 0, 0, 0
         self._doubtful: list[tuple[float, int, Labelled]] = []
 
     def add(self, answer: Labelled) -> Labelled:
         self.count, self.rejected = self.count + 1, self.rejected + (not answer.label)
-        if given := answer.entry.label:
+        if (given := answer.entry.label) and answer.is_example:
+            self.examples += 1
+        elif given:
             true = self._known.get(given) or self._known.get(folded(given), _NONE)
             self.strangers += true == _NONE
             if true or self.classifier.reject:
@@ -103,6 +103,8 @@ class Report:
         lines = [f"Accuracy on the labelled queries: {self.queries}"] if self.queries.total else []
         if self.classifier.reject:
             lines.append(f"Rejected {self.rejected:,} of {self.count:,} queries as none of the classes.")
+        if self.examples:
+            lines.append(f"{self.examples:,} queries are also examples, and were not scored.")
         if self.strangers:
             scored = "are right if rejected" if self.classifier.reject else "were not scored"
             lines.append(f"{self.strangers:,} queries have a label that is none of the classes, and {scored}.")
@@ -136,11 +138,9 @@ class Report:
                 return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
         return None
 
-    def write(self, folder: Path) -> Path:
+    def page(self) -> bytes:
         template = Path(__file__).with_name("report.html").read_text("utf-8")
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
         environment.filters["percent"] = "{:.0%}".format
         sizes = dict(zip(self.classes, self.fitted.y.bincount().tolist(), strict=True))
-        with atomic_write(folder / PAGE) as file:
-            file.write(environment.from_string(template).render(report=self, sizes=sizes).encode(errors="replace"))
-        return folder / PAGE
+        return environment.from_string(template).render(report=self, sizes=sizes).encode(errors="replace")

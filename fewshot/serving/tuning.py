@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from datamodules import InputError
 from datamodules.sampling.randomness import global_seed
+from fewshot.serving.copies import Copies
 from fewshot.serving.encoders import Encoder
 from fewshot.serving.head import Opinions, fit_weights
-from fewshot.serving.held_out import HeldOut, familiarity, shuffled_within_classes
+from fewshot.serving.held_out import HeldOut, nearest, shuffled_within_classes, split_off
 
 _HELD_OUT_EVERY, _FEWEST_HELD_OUT = 4, 4
 _WARMUP = 0.1
@@ -65,22 +66,27 @@ def tunable(encoder: Encoder) -> dict[str, nn.Parameter]:
     return dict(named[-max(1, int((above <= RECIPES[encoder.kind].share * above[-1]).sum())) :])
 
 
-def tune(encoder: Encoder, items: Sequence[Any], x: Tensor, y: Tensor, seed: int) -> tuple[Verdict, Trial | None]:
+def tune(
+    encoder: Encoder, items: Sequence[Any], x: Tensor, y: Tensor, copies: Copies, seed: int
+) -> tuple[Verdict, Trial | None]:
     """Leave the encoder tuned on all `items`, or as it was. `x` holds their features before tuning."""
-    out = shuffled_within_classes(y.cpu(), seed)[::_HELD_OUT_EVERY]
+    if not list(encoder.network.parameters()):
+        raise InputError("Character n-grams label these texts best, and cannot be tuned. Name a backbone to tune.")
+    out = shuffled_within_classes(y.cpu(), seed)
+    staying, out = split_off(out[torch.isin(out, copies.examined)][::_HELD_OUT_EVERY], y.cpu(), copies.groups)
     if len(out) < _FEWEST_HELD_OUT:
         raise InputError(
             "Tuning is checked on a quarter of the examples, and needs at least 13 in classes of two or more. "
             "Add examples, or do without it."
         )
-    kept = torch.ones(len(y), dtype=torch.bool).index_fill(0, out, False).nonzero()[:, 0]
+    kept = staying.nonzero()[:, 0]
     weights, truth = tunable(encoder), y[out].cpu()
     before = {name: weight.detach().clone() for name, weight in weights.items()}
 
     def trial(features: Tensor) -> Trial:
         scores = Opinions(features[kept], y[kept])(features[out]).cpu()
         mixture = fit_weights(scores, truth)
-        return Trial(mixture, HeldOut(out, scores @ mixture), familiarity(features[out], features[kept]))
+        return Trial(mixture, HeldOut(out, scores @ mixture), nearest(features[out], features[kept]).familiarity)
 
     _train(encoder, weights, [items[i] for i in kept], x[kept], y[kept], seed)
     features = encoder.embed(items)

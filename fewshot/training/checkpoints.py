@@ -13,11 +13,12 @@ from torch import nn
 from datamodules import InputError
 from fewshot.execution.diagnosis import DivergedError
 from fewshot.execution.plan import Plan
-from fewshot.recipes.building import build, weights_to_follow, with_defaults
+from fewshot.recipes.building import build, weights_to_follow
+from fewshot.recipes.migrations import migrated
 from fewshot.recipes.recording import LIVE, Recipe, constructor_parameters, describe
 from fewshot.training.leaks import Seen
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 Checkpoint = dict[str, Any]
 
 
@@ -96,7 +97,7 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
         if arguments.get("normalisation") == "running" and "inner_steps" in arguments:  # It could not estimate any.
             keys = (key.removeprefix("network.").rpartition(".") for key in checkpoint["state_dict"])
             history.pretrained_norms = [layer for layer, _, buffer in keys if buffer == "running_var"]
-        record |= asdict(history) | {"format": 2, "frozen": None, "attributes": {}}
+        record |= asdict(history) | {"frozen": None, "attributes": {}}
         run.pop("best", None)
         # A plan that was asked for could be dropped.
         if plan and plan["tasks_per_chunk"] < (arguments.get("tasks_per_chunk") or 0):
@@ -107,7 +108,8 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
         for optimizer in checkpoint.get("optimizer_states", ()):
             for group in optimizer["param_groups"]:
                 group |= {"full_lr": arguments.get("lr", 0.001), "scheduled_lr": group["lr"]}
-    record["model"] = with_defaults(record["model"])
+    record["format"] = CHECKPOINT_FORMAT
+    record["model"] = migrated(record["model"])
     return checkpoint
 
 

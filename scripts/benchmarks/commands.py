@@ -134,7 +134,8 @@ def commands(folder: Path, options: Any) -> Iterator[Any]:
 
 def table(options: Any) -> Rows:
     """200,000 rows of 100 numbers: the reader alone, and all that `Table` does before a first episode."""
-    from datamodules.storage.table_files import read_table
+    from datamodules.tables.files import read_table
+    from datamodules.tables.format import TableFormat
 
     chance = np.random.default_rng(0)
     frame = pd.DataFrame(chance.normal(size=(200_000, 100)).round(4)).assign(kind=chance.integers(100, size=200_000))
@@ -142,7 +143,7 @@ def table(options: Any) -> Rows:
         frame.to_csv(path := Path(work, "table.csv"), index=False)
         jobs = {
             "pandas.read_csv": lambda: pd.read_csv(path),
-            "Reading": lambda: [column.numbers() for column in read_table(path, ["kind"]).columns],
+            "Reading": lambda: TableFormat(list(map(str, range(100)))).encoded(read_table(path, ["kind"])),
             "Reading, checking and scaling": lambda: datamodules.Table(path, label="kind").setup("fit"),
         }
         rounds = [[timeit.timeit(job, number=1) for job in jobs.values()] for _ in range(options.rounds)]

@@ -16,7 +16,7 @@ from datamodules.sampling.episode import SPLITS
 from datamodules.storage.decoding import picture_of
 from datamodules.storage.depth import shared_levels
 from datamodules.storage.images import ImageFormat
-from datamodules.storage.table_files import read_table
+from datamodules.tables.files import read_table
 
 GREY = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9), dtype=np.uint8)).resize((45, 30))
 
@@ -229,7 +229,7 @@ def test_a_class_whose_accent_is_encoded_in_two_ways_cannot_reach_two_splits(pho
     spellings = "caf\u00e9", "cafe\u0301"
     (tmp_path / "t.csv").write_text("label,x\n{},1\n{},2\n".format(*spellings), "utf-8")
     with pytest.raises(InputError, match="encoded in two ways"):
-        read_table(tmp_path / "t.csv", ["label"]).column("label").labels(exact=True)
+        read_table(tmp_path / "t.csv", ["label"]).labels("label", exact=True)
 
     for i, place in enumerate(["train/a", "val/b", "val/c", "test/d", f"train/{spellings[0]}", f"test/{spellings[1]}"]):
         shutil.copytree(photos / f"class{i:02}", tmp_path / place)

@@ -5,19 +5,27 @@ import gzip
 import re
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from datamodules import InputError, Table
-from datamodules.storage import table_files
-from datamodules.storage.cells import decimal_mark
-from datamodules.storage.table_files import Reading, read_table
+from datamodules.tables import files
+from datamodules.tables.cells import Cells, blocks, decimal_mark
+from datamodules.tables.files import read_table
+from datamodules.tables.raw import Reading
 
 
 def numbers(table, names):
-    columns = list(map(table.column, names))
-    return np.stack([column.numbers(decimal_mark(columns, table.separator)) for column in columns], 1)
+    columns = blocks(table, names)
+    return np.concatenate([cells.numbers(decimal_mark(table, columns)) for cells in columns]).T
+
+
+def days(table, day_first=None):
+    return Cells(table, ["day"]).days(day_first)[0].tolist()
 
 
 CLEAN = "label,x,y\n007,1.5,-2\nNA,1200.25,0.125\n"
@@ -40,8 +48,8 @@ VARIANTS = {
 def test_a_table_reads_as_the_clean_one(name, tmp_path):
     (tmp_path / "t.csv").write_bytes(VARIANTS[name].encode())
     table = read_table(tmp_path / "t.csv", ["label"])
-    assert table.column("label").labels() == ["007", "NA"]
-    assert len(table.other_columns("label")) == 2
+    assert table.labels("label") == ["007", "NA"]
+    assert len(list(filter(None, table.names))) == 3
     assert numbers(table, ["x", "y"]).tolist() == [[1.5, -2], [1200.25, 0.125]]
 
 
@@ -49,14 +57,14 @@ def test_a_table_reads_as_the_clean_one(name, tmp_path):
     ("text", "message"),
     [
         ("title\n\nlabel,x\na,1\nb,1o\n", "row 5, column 'x' holds '1o'"),
-        ('label,x\na,"1\nb,2\n', "never closed"),
+        ('label,x\na,"1,5\nb,2\n', "line 2.*never closed"),
         ("label,x\na,1\nb,inf\n", "row 3, column 'x' holds 'inf'"),
         ("label,x\na,1\n,2\n", "row 3, column 'label' is empty"),
         ("label;x\na;1,234\n", "row 2.*decimal mark"),
         ("label;x\na;1,5\nb;2.5\n", "decimal mark"),
         ("label,x\na,1\nb,1,5\n", "row 3 has more cells"),
-        ("label,x\ncat,1\nCat,2\n", "both 'cat' and, in row 3, 'Cat'"),
-        ("kind,x\na,1\n", "no column called 'label'.*kind"),
+        ("label,x\ncat,1\nCat,2\n", "row 3.*'Cat'.*earlier row has 'cat'"),
+        ("kind,x\na,1\n", "no columns called 'label'.*kind"),
         ("label,x,X\na,1,2\n", "2 columns called 'x'"),
         ("label,x\ncaf\xe9,1\n", "not utf-8 text"),
         ("label,x\na,1\nb,2\nTotal,3\n", "row 4 looks like a row of totals"),
@@ -70,7 +78,7 @@ def test_a_faulty_or_ambiguous_table_names_the_cause(text, message, tmp_path):
     (tmp_path / "t.csv").write_bytes(text.encode("latin1"))
     with pytest.raises(InputError, match=message):
         table = read_table(tmp_path / "t.csv", ["label"])
-        table.column("label").labels()
+        table.labels("label")
         numbers(table, ["x"])
 
 
@@ -87,8 +95,8 @@ def test_every_kind_of_file_gives_the_same_values_and_row_numbers(tmp_path):
         frame.assign(label=["é", None, 7]).to_excel(book, sheet_name="Data", index=False, startrow=2, startcol=1)
     for path in tmp_path.iterdir():
         table = read_table(path, ["label"])
-        assert table.rows.tolist() == [1, 3] and table.column("label").labels() == ["é", "7"], path
-        assert numbers(table, ["x"]).tolist() == [[1.5], [3]] and table.column("day").days(None).tolist() == [2, 365]
+        assert table.rows.tolist() == [1, 3] and table.labels("label") == ["é", "7"], path
+        assert numbers(table, ["x"]).tolist() == [[1.5], [3]] and days(table) == [2, 365]
 
 
 @pytest.mark.parametrize(
@@ -97,28 +105,67 @@ def test_every_kind_of_file_gives_the_same_values_and_row_numbers(tmp_path):
 def test_a_date_is_the_same_in_any_spelling(spelling, tmp_path):
     dates = [datetime.date(2024, 3, 4), datetime.date(2023, 11, 25)]
     (tmp_path / "t.csv").write_text("day;x\n" + "".join(f"{date:{spelling}};1\n" for date in dates))
-    cells = read_table(tmp_path / "t.csv", ["day"]).column("day")
-    assert cells.holds() == "date"
-    assert cells.days(None).tolist() == [(date - datetime.date(1970, 1, 1)).days for date in dates]
+    table = read_table(tmp_path / "t.csv", ["day"])
+    assert Cells(table, ["day"]).kinds() == ["date"]
+    assert days(table) == [(date - datetime.date(1970, 1, 1)).days for date in dates]
 
 
 def test_doubtful_dates_units_and_sheets_are_named(tmp_path):
     (tmp_path / "t.csv").write_text("day,cost,share\n01/02/1970,$1,5%\n02/02/1970,€2,0.07\n", "utf-8")
     table = read_table(tmp_path / "t.csv", ["day"])
-    assert [table.column("day").days(first)[0] for first in (True, False)] == [31, 1]
+    assert [days(table, first)[0] for first in (True, False)] == [31, 1]
     for ask, message in (
-        (lambda: table.column("day").days(None), "row 2.*day from the month"),
-        (lambda: table.column("cost").unit, "row 3.*Use one unit"),
-        (lambda: table.column("share").unit, "row 3.*percentages"),
+        (lambda: days(table), "row 2.*day from the month"),
+        (Cells(table, ["cost"]).units, "row 3.*Use one unit"),
+        (Cells(table, ["share"]).units, "row 3.*percentages"),
     ):
         with pytest.raises(InputError, match=message):
             ask()
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         for year in (2023, 2024):
             pd.DataFrame({"x": [year]}).to_excel(book, sheet_name=str(year))
-    assert read_table(tmp_path / "t.xlsx", ["x"], Reading(sheet="2024")).column("x").texts() == ["2024"]
+    assert read_table(tmp_path / "t.xlsx", ["x"], Reading(sheet="2024")).texts("x") == ["2024"]
     with pytest.raises(InputError, match="2023, 2024"):
         read_table(tmp_path / "t.xlsx", ["x"])
+
+
+def test_typed_cells_never_pass_through_text_or_floats(tmp_path):
+    pd.DataFrame({"x": [1.234, "2,5"], "label": ["a", "b"]}).to_excel(tmp_path / "t.xlsx", index=False)
+    assert numbers(read_table(tmp_path / "t.xlsx", ["x"], Reading(decimal=",")), ["x"]).tolist() == [[1.234], [2.5]]
+    ids, spelled = [2**62 + 1, None, 3], pa.array(["1,234", "2,345", "3,456"], pa.large_string())
+    pq.write_table(pa.table({"ref": ids, "x": spelled}), tmp_path / "t.parquet")
+    table = read_table(tmp_path / "t.parquet", ["ref"])
+    assert table.texts("ref") == [str(2**62 + 1), "", "3"]
+    with pytest.raises(InputError, match="decimal mark"):
+        numbers(table, ["x"])
+
+
+@pytest.mark.parametrize("opened", [[0], [1, 3], [0, 1, 4]])
+def test_a_stray_quote_swallows_no_row(opened, tmp_path):
+    texts = [f"{chr(34) * (i in opened)}line {i}, of five" for i in range(5)]
+    (tmp_path / "t.tsv").write_text("text\tlabel\n" + "".join(f"{text}\ta\n" for text in texts))
+    assert read_table(tmp_path / "t.tsv", ["text"]).texts("text") == texts
+
+
+def test_merged_cells_and_years_on_both_sides_of_2000_are_named(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["site", "x"], ["north", 1], [None, 2]):
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="merged cells at row 2"):
+        read_table(tmp_path / "t.xlsx", ["x"])
+    noise().assign(born=np.resize(["25/03/58", "14/07/91"], 300)).to_csv(tmp_path / "t.csv", index=False)
+    with pytest.raises(InputError, match=r"'born'.*century"):
+        Table(tmp_path / "t.csv", label="kind").setup("fit")
+
+
+def test_a_column_that_sorts_the_classes_stops_training_until_it_is_settled(tmp_path):
+    noise().assign(sample=np.arange(300) ** 2).sample(frac=1, random_state=0).to_csv(tmp_path / "t.csv", index=False)
+    with pytest.raises(InputError, match=r"'sample'.*--ignore.*--keep"):
+        Table(tmp_path / "t.csv", label="kind").setup("fit")
+    assert Table(tmp_path / "t.csv", label="kind", ignore=["sample"]).format.features == ["x", "n"]
+    assert Table(tmp_path / "t.csv", label="kind", keep=["sample"]).format.features == ["x", "n", "sample"]
 
 
 def noise(rows=300):
@@ -140,7 +187,7 @@ def noise(rows=300):
         ("SampleID", np.arange(300) * 37),
         ("specimen", [f"S-{i}" for i in range(300)]),
         ("nearly", np.maximum(np.arange(300), 1)),
-        ("sample", np.arange(300) ** 2),
+        ("ticket", 5000 + np.random.default_rng(1).integers(1, 9, 300).cumsum()),
         ("Kind (short)", [f"K{i // 20}" for i in range(300)]),
         ("code", np.arange(300) // 20 * 3),
     ],
@@ -192,7 +239,7 @@ def test_categories_dates_and_gaps_are_encoded_by_training_rows_alone(tmp_path):
 
 def test_an_oversized_table_is_refused_unread(tmp_path):
     with open(tmp_path / "t.csv", "wb") as file:
-        file.truncate(table_files.MAX_BYTES + 1)
+        file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit"):
         read_table(tmp_path / "t.csv", ["label"])
 

@@ -14,7 +14,7 @@ import datamodules
 import fewshot
 from fewshot import InputError, presets
 from fewshot.reports import grid, plots
-from fewshot.reports.results import read_result, write_result
+from fewshot.reports.results import read_result, result_bytes
 from tests.helpers import stored
 
 QUICK = "--trainer.limit_val_batches 0 --trainer.logger false"
@@ -142,7 +142,7 @@ def made_up(cli):
         result = json.loads(json.dumps(real)) | changes
         result["training"]["settings"]["model.lr"] = setting
         result |= {"episodes": len(accuracies), "per_episode": {"accuracy": [*accuracies], "loss": [*(1 - accuracies)]}}
-        write_result(Path(name), result)
+        Path(name).write_bytes(result_bytes(result))
         return name
 
     return write

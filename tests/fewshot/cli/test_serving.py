@@ -19,7 +19,7 @@ from PIL import Image
 import fewshot
 import fewshot.cli
 from datamodules import Table
-from datamodules.storage import table_format
+from datamodules.tables import identifiers
 from fewshot import InputError
 from fewshot.reports import tabulate
 
@@ -160,8 +160,7 @@ def test_a_run_that_took_an_id_for_a_feature_resumes_tests_and_predicts_with_it(
     Path("all.csv").write_text("id,x,kind\n" + "".join(f"{i},{i % 7},k{i // 12}\n" for i in range(180)))
     fit = "fit --preset table-protonet --run_dir run --data.root all.csv --data.label kind --data.val_episodes 2"
     with monkeypatch.context() as patch:
-        patch.setattr(table_format, "why_no_feature", lambda *_: None)
-        patch.setattr(table_format, "named_as_identifier", lambda _: False)
+        patch.setattr(identifiers, "suspicion", lambda *_: "")
         cli(f"{fit} --trainer.max_steps 1")
     assert cli("fit --run_dir run --trainer.max_steps 2") == 0 == cli("test --run_dir run --data.test_episodes 2")
     learner, data = fewshot.load("run/checkpoints/last.ckpt"), Table("all.csv", label="kind", test_episodes=2)

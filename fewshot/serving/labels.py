@@ -1,0 +1,44 @@
+"""Refusing labels that are more likely to be gaps, measurements or sets of tags than classes."""
+
+import re
+import warnings
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import InputError
+
+_AS_WRITTEN = "If each label is a class as it stands, give --exact_labels (exact_labels=True in Python)."
+_FEWEST_MEASUREMENTS = 10
+
+
+def require_no_gaps(labels: Any) -> None:
+    cells = np.asarray(labels, object).ravel().tolist() if np.ndim(labels) else []
+    for position, label in enumerate(cells):
+        if not str(label).strip() or (not isinstance(label, str) and str(label) in ("None", "nan", "<NA>", "NaT")):
+            raise InputError(f"Label {position + 1} is empty ({label!r}). Fill it in, or leave that example out.")
+
+
+def require_classes(labels: list[Any], of_rows: bool) -> None:
+    """`of_rows` says that they label a table's rows, where even whole numbers are often measurements."""
+    counts = Counter(map(str, labels))
+    for label in counts:
+        tags = [tag.strip() for tag in re.split("[;|,]", label)]
+        if len(tags) > 1 and any(tag in counts for tag in tags):
+            raise InputError(f"The label {label!r} looks like several tags, and an input has one class. {_AS_WRITTEN}")
+    bare = (re.sub(r"[\s$€£%]", "", label).replace(",", ".") for label in counts)
+    if not all(numbers := [re.fullmatch(r"-?\d+(\.\d+)?", label) for label in bare]):
+        return
+    values = np.unique([float(number[0]) for number in numbers if number])
+    mostly_single = 2 * len(counts) > len(labels) and len(counts) >= _FEWEST_MEASUREMENTS
+    if mostly_single and ((values % 1).any() or (of_rows and np.ptp(values) >= 1.2 * len(values))):
+        raise InputError(
+            f"The labels look like measurements, and not classes: {len(labels):,} examples have {len(counts):,} "
+            f"different numbers, from {values[0]:g} to {values[-1]:g}. {_AS_WRITTEN}"
+        )
+    if len(values) > 2 and values[0] == -1 and values[1] >= 0:
+        doubt = "The label -1 often marks an example that has no label. If so, leave those out."
+        if values[-1] > 1:
+            raise InputError(f"{doubt} {_AS_WRITTEN}")
+        warnings.warn(f"{doubt} Here it is taken as a class.", stacklevel=1)

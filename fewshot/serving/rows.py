@@ -1,0 +1,140 @@
+"""The encoder of a table's rows, whether they come from a file, a frame or a matrix."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from sklearn.utils import check_array
+from torch import Tensor
+
+from datamodules import InputError
+from datamodules.errors import require_at_most
+from datamodules.tables.cells import Values
+from datamodules.tables.format import TableFormat
+from datamodules.tables.identifiers import lie_beyond
+from datamodules.tables.raw import MAX_COLUMNS, RawTable, Reading
+from datamodules.tables.schema import SETTLE, Declared, describe, fit_format, measured_after_all
+from fewshot.serving.choosing import choose, trial_rows
+from fewshot.serving.encoders import Encoder
+
+_FEWEST_IN_AN_EMBEDDING, _UNLIKE_SCALES = 32, 10
+_MOST_CHANGED, _QUERIES_TRIED = 0.1, 2000
+
+
+def table_of(matrix: Values, names: Sequence[str] = ()) -> RawTable:
+    """A matrix's columns, under these names or else under their positions."""
+    require_at_most(MAX_COLUMNS, columns=matrix.shape[1])
+    columns = [pa.chunked_array([column]) for column in np.ascontiguousarray(matrix.T)]
+    names = list(names or map(str, range(len(columns))))
+    return RawTable("The matrix", names, columns, np.arange(1, len(matrix) + 1), Reading())
+
+
+def rows_of(X: Any, reading: Reading) -> RawTable | Values:
+    """A frame as a table, and anything else, or a frame of numbers whose columns have no names, as a matrix."""
+    if isinstance(X, RawTable):
+        return X
+    if hasattr(X, "columns") and not (hasattr(X, "iloc") and _is_bare(X)):
+        return RawTable.from_frame(X, reading)
+    return check_array(X, dtype=np.float64, ensure_all_finite="allow-nan", input_name="X", estimator="Classifier")
+
+
+def _is_bare(frame: Any) -> bool:
+    return frame.columns.tolist() == list(range(frame.shape[1])) and all(x.kind in "biuf" for x in frame.dtypes)
+
+
+class RowEncoder(Encoder):
+    """A `TableFormat`, whose scaling gives a row a mean squared length of about 1.
+
+    Args:
+        format: Its record.
+        names: The columns that it was fitted on, in their order, which a matrix must follow.
+    """
+
+    kind = "features"
+
+    def __init__(self, format: dict[str, Any], names: Sequence[str]) -> None:
+        self.format, self.names = TableFormat.from_record(format), list(names)
+
+    @classmethod
+    def fitted(cls, table: RawTable, declared: Declared, labels: Any, queries: RawTable | None) -> tuple[Self, Values]:
+        """The encoder of a support table, with each column on its own scale, and that table's values."""
+        format, values = fit_format(
+            table, TableFormat([], table.label), declared, np.arange(len(labels)), labels, queries
+        )
+        for name in (name for name in format.features if format.column(name).suspicion == "ordering" and not queries):
+            warnings.warn(f"Sorting the rows by {name!r} sorts them by class. {SETTLE}", stacklevel=1)
+        counting = max(1, sum(format.deviation[start] < np.inf for start in format.starts.values()))
+        encoder = cls({"features": []}, [name for name in table.names if name != table.label])
+        encoder.format = replace(format, deviation=(np.array(format.deviation) * counting**0.5).tolist())
+        return encoder, values
+
+    def consider_one_scale(self, values: Values, y: Tensor, always: bool) -> None:
+        """Put all columns on one scale if they are an embedding's, whose relative sizes mean something."""
+        own, deviation = self.format, np.array(self.format.deviation)
+        counting = np.isfinite(deviation)
+        if not (always or counting.sum() >= _FEWEST_IN_AN_EMBEDDING) or not counting.any():
+            return
+        common = np.where(counting, np.sqrt(np.mean(deviation[counting] ** 2)), np.inf)
+        formats = {"own": own, "common": replace(own, deviation=common.tolist())}
+        alike = deviation[counting].max() < _UNLIKE_SCALES * np.median(deviation[counting])
+        order = ["common", "own"] if alike or always else ["own", "common"]
+        if not always and len(rows := trial_rows(y)):
+            sample = torch.from_numpy(values[rows])
+            order = [choose({name: formats[name].scaled(sample) for name in order}, y[rows]).name]
+        self.format = formats[order[0]]
+
+    def record(self) -> dict[str, Any]:
+        return {"format": self.format.record(), "names": self.names}
+
+    def remarks(self) -> list[str]:
+        return [describe(self.format)]
+
+    def values(self, rows: RawTable | Values) -> tuple[Values, RawTable | None]:
+        """The inputs in their own units, and the table that they came from unless a matrix holds them already."""
+        format = self.format
+        if isinstance(rows, np.ndarray):
+            width, plain = rows.shape[1], self.names == format.inputs and not format.columns
+            if width == len(format.inputs) and (plain or width != len(self.names)):
+                return rows, None
+            if width != len(self.names):
+                expected = len(self.names)
+                raise InputError(f"X has {width} features, but Classifier is expecting {expected} features as input.")
+            rows = table_of(rows, self.names)
+        format.note_surprises(rows, values := format.encoded(rows))
+        return values, rows
+
+    def require_no_identifier(
+        self, table: RawTable, values: Values, examples: int, labels_of: Callable[[Values], NDArray[Any]]
+    ) -> None:
+        """Stop where the queries contradict what the examples showed of a column, and the answer depends on it."""
+        format = self.format
+        for name in measured_after_all(format, table)[:1]:
+            raise InputError(
+                f"{name!r} was left out because the examples' values look like a counter, but the queries' values "
+                f"look like a measurement. {SETTLE} Then fit again."
+            )
+        sample = values[:: 1 + len(values) // _QUERIES_TRIED]
+        for name, column in format.columns.items():
+            if column.suspicion and name in format.starts:
+                queries = values[:, format.starts[name]]
+                if lie_beyond(queries[~np.isnan(queries)], column.span, examples):
+                    (blanked := sample.copy())[:, format.starts[name]] = np.nan
+                    if (changed := np.mean(labels_of(sample) != labels_of(blanked))) > _MOST_CHANGED:
+                        raise InputError(
+                            f"Most queries' values of {name!r} lie beyond the examples', as new serial numbers or "
+                            f"timestamps do, and {changed:.0%} of the labels depend on it. {SETTLE}"
+                        )
+
+    def identity(self, item: Values) -> bytes:
+        return item.tobytes()
+
+    def features(self, items: Sequence[Any]) -> Tensor:
+        return self.format.scaled(torch.from_numpy(np.array(items, np.float64)))
+
+    def exported(self) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
+        return self.format.record(), Tensor.double
