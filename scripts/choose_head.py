@@ -6,21 +6,19 @@ the very queries that are scored. No user could tune it so well.
 
 import argparse
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 from own_data import domains
+from own_data.sampling import embedded, tasks
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import fewshot
-from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE
-from fewshot.networks.pretrained import DEFAULT_BACKBONE
-from fewshot.serving.encoders import ImageEncoder, TextEncoder
+from fewshot.serving.copies import find_copies
 from fewshot.serving.head import Head
 from fewshot.serving.held_out import familiarity
 
@@ -29,42 +27,13 @@ REGRESSIONS = [LogisticRegression(C=C, class_weight="balanced") for C in (1, 30,
 REGRESSIONS += [make_pipeline(StandardScaler(), LogisticRegression(C=C, class_weight="balanced")) for C in (0.003, 1)]
 
 
-def embedded(name: str, root: Path, cache: Path) -> tuple[torch.Tensor, np.ndarray]:
-    if not (file := cache / f"{name}.npz").exists():
-        backbone, load = (domains.VALIDATION | domains.TEST)[name]
-        inputs, labels = load(root)
-        text = isinstance(inputs[0], str)
-        encoder = (
-            TextEncoder(backbone or DEFAULT_TEXT_BACKBONE)
-            if text
-            else ImageEncoder.published(backbone or DEFAULT_BACKBONE)
-        )
-        cache.mkdir(parents=True, exist_ok=True)
-        np.savez(file, x=encoder.embed(list(map(encoder.read, inputs))).numpy(), y=labels)
-    stored = np.load(file)
-    return torch.from_numpy(stored["x"]), np.unique(stored["y"], return_inverse=True)[1]
-
-
-def tasks(y: np.ndarray, ways: int, shots: list[int], count: int) -> Iterator[tuple[np.ndarray, ...]]:
-    """The rows and labels of a support set, and of up to 20 queries of each of its classes."""
-    chance, fewest = np.random.default_rng(0), np.bincount(y).min()
-    for _ in range(count):
-        sizes = chance.permutation(np.resize(shots, ways)).clip(max=fewest - 4)
-        members = [chance.permutation(np.flatnonzero(y == label)) for label in chance.permutation(y.max() + 1)[:ways]]
-        queries = min(20, fewest - sizes.max())
-        yield (
-            np.concatenate([rows[:size] for rows, size in zip(members, sizes, strict=True)]),
-            np.repeat(range(ways), sizes),
-            np.concatenate([rows[-queries:] for rows in members]),
-            np.repeat(range(ways), queries),
-        )
-
-
-def compare(x: torch.Tensor, y: np.ndarray, ways: int, shots: list[int]) -> tuple[float, float, float]:
+def compare(x: torch.Tensor, y: np.ndarray, ways: int, shots: list[int], kind: str) -> tuple[float, float, float]:
     """Our accuracy, the best regression's, and the mean gap between our confidence and accuracy over ten bins."""
     confidence, right, theirs = [], [], []
     for support, labels, queries, truth in tasks(y, ways, shots, max(3, 160 // ways)):
-        chances = Head(x[support], torch.from_numpy(labels))(x[queries]).softmax(1).numpy()
+        classes = torch.from_numpy(labels)
+        head = Head(x[support], classes, None, find_copies(x[support], classes, torch.arange(len(classes))), kind)
+        chances = head(x[queries]).softmax(1).numpy()
         confidence, right = [*confidence, *chances.max(1)], [*right, *(chances.argmax(1) == truth)]
         theirs.append([model.fit(x[support].numpy(), labels).score(x[queries].numpy(), truth) for model in REGRESSIONS])
     gaps = np.bincount((np.array(confidence) * 10).astype(int).clip(max=9), np.array(confidence) - right)
@@ -109,7 +78,10 @@ def main() -> None:
     errors = []
     for name, (x, y) in features.items():
         found = 100 * np.array(
-            [[compare(x, y, ways, shots) for ways in (2, 5, y.max() + 1)] for shots in SHOTS.values()]
+            [
+                [compare(x, y, ways, shots, domains.kind_of(name)) for ways in (2, 5, y.max() + 1)]
+                for shots in SHOTS.values()
+            ]
         )
         cells = (f"{ours:.1f} ({ours - theirs:+.1f})" for ours, theirs, _ in found.mean(1))
         print(

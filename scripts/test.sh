@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install into .venv, then lint, type-check and test. Arguments go to pytest.
-# Tests on real data run if FEWSHOT_TEST_DATA names a folder with omniglot/ and mini-imagenet/.
-# Tests on runs of earlier releases run if FEWSHOT_TEST_RUNS names a folder with format-1/.
+# Tests on real data run if FEWSHOT_TEST_DATA names a folder with omniglot/, mini-imagenet/ and gnad/.
+# Tests on runs of earlier releases run if FEWSHOT_TEST_RUNS names a folder with format-1/ and format-2/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ -x .venv/bin/python ]] || "${PYTHON:-python3}" -m venv .venv

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -126,6 +127,16 @@ def command(*arguments, **options):
     """The real command, in a process of its own."""
     line = [sys.executable, "-m", "fewshot", *map(str, arguments)]
     return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def require_model(name):
+    """Skip where the hub cannot be reached and the model is not in its cache."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
 
 
 def stored(run, which="last"):

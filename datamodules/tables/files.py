@@ -77,7 +77,7 @@ def _read_workbook(path: Path, required: set[str], reading: Reading) -> RawTable
     try:
         book = CalamineWorkbook.from_path(path)
         names = [name for name in book.sheet_names if reading.sheet is None or folded(name) == folded(reading.sheet)]
-        sheets = list(map(book.get_sheet_by_name, names))
+        sheets = [book.get_sheet_by_name(name, load_merged_cells=path.suffix.lower() != ".ods") for name in names]
     except CalamineError as error:
         raise InputError(f"{path} is truncated, corrupt or not a workbook. Save it again.") from error
     if len(fitting := [sheet for sheet in sheets if header_of(sheet)[0]] or sheets) != 1:

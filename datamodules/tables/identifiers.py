@@ -51,7 +51,7 @@ def suspicion(values: Values, classes: Ids | None, is_date: bool) -> Suspicion:
     is_code = one_for_each_class(values, classes) and evenly_spaced(distinct)
     if (whole or sorts) and (is_code or evenly_spaced(values)):
         return "issued"
-    if follows_on:
+    if follows_on and 2 * len(distinct) > len(values):
         return "ordering"
     return "distinct" if whole and len(distinct) >= _NEARLY_ALL * len(values) else ""
 

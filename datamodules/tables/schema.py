@@ -130,12 +130,14 @@ def _kinds(table: RawTable, names: list[str], stated: set[str], target: str | No
 
 
 def _distinct_rows(columns: list[Any]) -> Ids:
+    """All the rows but those that were pasted again. Rows of one column, or of a few values, repeat of themselves."""
     import pandas as pd
 
     keys = np.zeros(len(columns[0]) if columns else 0, np.uint64)
     for column in columns[:50]:
         keys = keys * np.uint64(31) + pd.util.hash_array(column)
-    return np.sort(np.unique(keys, return_index=True)[1])
+    first = np.sort(np.unique(keys, return_index=True)[1])
+    return first if len(columns) > 1 and 3 * len(first) >= len(keys) else np.arange(len(keys))
 
 
 def _described(column: Column, seen: Any) -> Column:
@@ -185,7 +187,9 @@ def _with_scaling(format: TableFormat, rows: Values, classes: Ids | None) -> Tab
     # Flags and waves stay as they are. Standardised, a rare category would outweigh everything else.
     measured = np.zeros(rows.shape[1], bool)
     measured[[start for name, start in format.starts.items() if format.column(name).kind != "category"]] = True
-    deviation = np.where(np.fmax.reduce(rows) > np.fmin.reduce(rows), scaler.scale_, np.inf)
+    lowest, highest = np.fmin.reduce(rows), np.fmax.reduce(rows)
+    two_valued = ((rows == lowest) | (rows == highest) | np.isnan(rows)).all(0)  # A flag, whatever its two numbers.
+    deviation = np.where(highest > lowest, np.where(two_valued, (highest - lowest) / 2, scaler.scale_), np.inf)
     if format.target:
         measured[-1], deviation[-1] = True, np.nan_to_num(scaler.scale_[-1], nan=1)
     for name, start in format.starts.items():

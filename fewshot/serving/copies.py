@@ -9,7 +9,7 @@ from torch import Tensor
 
 # Distances are relative to the root mean square distance between examples.
 _EQUAL_WITHIN, _ALWAYS_NEAR = 0.003, 0.02
-_MOST_NEAR_COPIES, _PAIRS_AT_ONCE = 32, 2**24
+_MOST_NEAR_COPIES, _PAIRS_AT_ONCE = 32, 2**21
 # Near-copies are this much closer than the next neighbour, or closer still where few dimensions make that common.
 _GAP, _GAP_BY_CHANCE = 0.4, 0.02
 _EXPECTED_TIES, _COLUMNS_COMPARED, _FEWEST_PASTED = 0.05, 200, 12
@@ -83,6 +83,12 @@ def may_coincide(x: NDArray[np.float64]) -> Tensor:
     return torch.from_numpy(log_chances[place.ravel()] + np.log(len(x)) >= np.log(_EXPECTED_TIES))
 
 
+def vote_of_class(y: Tensor) -> Tensor:
+    """What one example of each class counts for, so that all classes count alike."""
+    sizes = y.bincount().double()
+    return sizes.mean() / sizes
+
+
 class Ties(NamedTuple):
     """The points at which examples of different classes are the same to the encoder.
 
@@ -98,20 +104,26 @@ class Ties(NamedTuple):
 
     @classmethod
     def find(cls, space: Tensor, y: Tensor, copies: Copies) -> "Ties":
-        space, y, sizes = space.cpu(), y.cpu(), y.bincount().double().cpu()
+        space, y = space.cpu(), y.cpu()
         rows = (copies.groups < len(y)).nonzero()[:, 0]
         rows = rows[(space[rows] - space[copies.groups[rows]]).norm(dim=1) <= copies.equal_within]
         leaders = copies.groups[rows]
         mixed = leaders[y[rows] != y[leaders]].unique()
         rows, leaders = rows[inside := torch.isin(leaders, mixed)], leaders[inside]
-        votes = torch.zeros(len(mixed), len(sizes), dtype=torch.float64)
-        votes.index_put_((torch.searchsorted(mixed, leaders), y[rows]), sizes.mean() / sizes[y[rows]], accumulate=True)
+        votes = torch.zeros(len(mixed), int(y.max()) + 1, dtype=torch.float64)
+        votes.index_put_((torch.searchsorted(mixed, leaders), y[rows]), vote_of_class(y)[y[rows]], accumulate=True)
         return cls(space[mixed], votes, torch.tensor(copies.equal_within))
 
-    def shared(self, logits: Tensor, space: Tensor) -> Tensor:
-        """Logits in which a query at one of the points has the labels there, with the head's as one more vote."""
+    def shared(self, logits: Tensor, space: Tensor, own: Tensor | float = 0) -> Tensor:
+        """Logits in which a query at one of the points has the labels there, with the head's as one more vote.
+
+        Args:
+            own: The votes of the queries themselves, if they are examples that are left out.
+        """
         queries, points = space.double(), self.points.to(space.device, torch.float64)
         squares = queries.square().sum(1, keepdim=True) + points.square().sum(1) - 2 * queries @ points.T
         votes = (squares <= self.radius.item() ** 2).double() @ self.votes.to(space.device)
-        votes = votes.to(logits)
-        return torch.where(votes.sum(1, keepdim=True) > 0, (votes + logits.softmax(1)).clamp_min(1e-30).log(), logits)
+        votes = (votes.to(logits) - own).clamp_min(0)
+        return torch.where(
+            votes.sum(1, keepdim=True) > 1e-4, (votes + logits.softmax(1)).clamp_min(1e-30).log(), logits
+        )

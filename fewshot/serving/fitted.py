@@ -12,15 +12,15 @@ from torch import Tensor
 
 from datamodules import InputError
 from datamodules.storage.copies import distinct
-from fewshot.serving.copies import Ties, find_copies, may_coincide
+from fewshot.serving.copies import Ties, find_copies, may_coincide, vote_of_class
 from fewshot.serving.encoders import Encoder
 from fewshot.serving.head import Calibration
-from fewshot.serving.held_out import HeldOut, nearest, shuffled_within_classes
+from fewshot.serving.held_out import HeldOut, familiarity, shuffled_within_classes
 from fewshot.serving.inputs import Skip, name_of, read_in_chunks, require_finite
 from fewshot.serving.tuning import Verdict, tune
 
-_MOST_EXAMINED, _TIES_LISTED = 5000, 10
-_SAME_ROW = 1e-5
+_MOST_EXAMINED, _TIES_LISTED = 2000, 10
+_SAME_ROW, _CLOSE = 1e-5, 0.999
 
 
 class Outcome(NamedTuple):
@@ -66,11 +66,13 @@ class Fitted:
 
     def answer(self, features: Tensor) -> Outcome:
         space = self.encoder.space(features, self.x)
-        familiarity, rows = nearest(space, self._space)
+        familiar, is_example = familiarity(space, self._space), torch.zeros(len(space), dtype=torch.bool)
+        close = space[(mask := familiar > _CLOSE).to(space.device)]
+        rows = torch.cdist(close, self._space).argmin(1)
         # A row's numbers are exact, while a network's outputs vary a little with the batch.
         radius = _SAME_ROW if self.encoder.kind == "features" else max(_SAME_ROW, self.ties.radius.item())
-        same = (space - self._space[rows]).norm(dim=1).cpu() <= radius
-        return Outcome(self.logits(features).cpu(), familiarity, same & ~self.may_coincide[rows])
+        is_example[mask] = ((close - self._space[rows]).norm(dim=1) <= radius).cpu() & ~self.may_coincide[rows.cpu()]
+        return Outcome(self.logits(features).cpu(), familiar, is_example)
 
 
 def fit_support(
@@ -120,9 +122,13 @@ def fit_support(
         head, rows = encoder.head(x, y, copies=copies), every_copy.examined
         rows = rows[y.bincount()[y[rows]].cpu() > 1]
         held_out = head.held_out
-        members = nearest(space[rows], space, rows, every_copy.groups).familiarity if len(rows) else torch.empty(0)
+        members = familiarity(space[rows], space, rows, every_copy.groups)
     ties = Ties.find(space, y, every_copy)
     _name_ties(ties, space, names, coincide)
+    if len(ties.points) and (free := coincide[held_out.rows]).any():  # Their equals stayed, and vote as for a query.
+        rows, logits = held_out.rows[free], held_out.outputs
+        own = torch.diag(vote_of_class(y.cpu()))[y.cpu()[rows]].to(logits)
+        logits[free] = ties.shared(logits[free], space[rows].cpu(), own)
     return Fitted(encoder, head, x, y, names, held_out, members[members.isfinite()], ties, coincide, verdict)
 
 

@@ -14,16 +14,15 @@ from fewshot.serving.held_out import HeldOut, leave_out
 
 # These were fitted on the validation domains of scripts/own_data/domains.py.
 _USUAL_WEIGHTS, _GROWTH_WITH_CLASSES = torch.tensor([0.5, 1.45, 0.1, 0.5]), 0.39
-_SPREAD_OF_SCALE, _SPREAD_OF_WEIGHTS = 0.3, 1.0
+_SPREAD_OF_WEIGHTS = 1.0
+# The usual scale of the logits and its spread. Tables differ more in how well their columns tell classes apart.
+_SCALE_OF_EMBEDDINGS, _SCALE_OF_TABLES = (1.0, 0.3), (0.3, 1.0)
 _STRAIGHT_RIDGES, _CURVED_RIDGES, _DISTANCE_RIDGE, _BETWEEN_CLASSES = (0.1, 0.4, 3.0), (0.12,), 0.1, 0.25
-_ONE_SHOT = {
-    "text": [0.939, -0.198, 0.163, -0.158],
-    "image": [0.059, -0.004, -0.264, -0.58],
-    "features": [-2.109, 0.741, -0.436, -0.389],
-}
+# By scripts/one_shot_confidence.py. On images, such weights did no better than a fixed scale.
+ONE_SHOT = {"text": [1.081, -0.231, 0.126, -0.097], "features": [-1.485, 0.591, -0.334, -0.53]}
 
 _ONE_AT_A_TIME, _FOLDS, _ROWS_IN_ALL_FOLDS, _MOST_HELD_OUT = 100, 20, 20_000, 2000
-_NOISE_FROM, _LANDMARKS, _JITTER = 256, 1536, 1e-4
+_NOISE_FROM, _LANDMARKS, _JITTER, _FEW_FEATURES = 256, 1536, 1e-4, 32
 
 
 def _centre_and_scale(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,6 +120,9 @@ class Opinions:
         def scores(kept: Tensor, out: Tensor) -> Tensor:
             return torch.cat([Discriminants(z[kept], y[kept], ridges)(z[out]) for z, ridges in views], 2)
 
+        if x.shape[1] <= _FEW_FEATURES and y.bincount().max() <= _FOLDS:
+            # With few features the allowance for a smaller class is rough, and would show which class lost an example.
+            return leave_out(y, scores, len(y), None, copies)
         if len(y) <= _ONE_AT_A_TIME:
             return leave_out(y, scores, len(y), len(y), copies)
         folds = max(2, min(_FOLDS, _ROWS_IN_ALL_FOLDS // len(y)))
@@ -140,7 +142,7 @@ class Head:
     Args:
         calibration: What an earlier fit found.
         copies: The examples that are left out together.
-        kind: That of the inputs, which sets the confidence where no example can be left out.
+        kind: That of the inputs, which says what confidence to expect.
     """
 
     transductive = False
@@ -156,9 +158,10 @@ class Head:
         self.opinions = Opinions(x, y)
         if calibration is None:
             rows, scores = self.opinions.held_out(x, y, copies)
-            weights = fit_weights(scores, y.cpu()[rows])
+            weights = fit_weights(scores, y.cpu()[rows], kind == "features")
             self.held_out = HeldOut(rows, scores @ weights.to(scores) if len(rows) else scores)
-            calibration = Calibration(weights, torch.tensor(_ONE_SHOT[kind]) if kind and not len(rows) else None)
+            one_shot = torch.tensor(ONE_SHOT[kind]) if kind in ONE_SHOT and not len(rows) else None
+            calibration = Calibration(weights, one_shot)
         weights, one_shot = calibration
         self.calibration = Calibration(weights.to(x), None if one_shot is None else one_shot.to(x))
 
@@ -177,16 +180,17 @@ class Head:
         return torch.stack([ones, ones * math.log(ways), (closest + 0.02).log(), (logits.std(1) + 1e-3).log()], 1)
 
 
-def fit_weights(scores: Tensor, y: Tensor) -> Tensor:
+def fit_weights(scores: Tensor, y: Tensor, of_table: bool = False) -> Tensor:
     """The most probable weights, given the class-balanced loss of these held-out `Opinions` and a log-normal prior."""
     usual = _USUAL_WEIGHTS * scores.shape[1] ** _GROWTH_WITH_CLASSES
     if not len(y):
         return usual
+    scale, spread = _SCALE_OF_TABLES if of_table else _SCALE_OF_EMBEDDINGS
     scores, share = scores.double(), 1 / y.bincount()[y].double()
     share *= share.sum() / share.square().sum()  # They sum to the effective number of examples.
 
     def weights(z: Tensor) -> Tensor:
-        return usual * (_SPREAD_OF_SCALE * z[0] + _SPREAD_OF_WEIGHTS * z[1:]).exp()
+        return usual * scale * (spread * z[0] + _SPREAD_OF_WEIGHTS * z[1:]).exp()
 
     def loss_and_gradient(point: object) -> tuple[float, object]:
         with torch.enable_grad():

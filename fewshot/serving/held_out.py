@@ -10,7 +10,7 @@ from torch import Tensor
 from datamodules import Draws
 from fewshot.serving.copies import Copies
 
-_PAIRS_AT_ONCE = 2**24
+_PAIRS_AT_ONCE = 2**21
 
 
 class HeldOut(NamedTuple):
@@ -18,11 +18,6 @@ class HeldOut(NamedTuple):
 
     rows: Tensor
     outputs: Tensor
-
-
-class Nearest(NamedTuple):
-    familiarity: Tensor
-    rows: Tensor
 
 
 def shuffled_within_classes(y: Tensor, seed: int = 0) -> Tensor:
@@ -33,19 +28,27 @@ def shuffled_within_classes(y: Tensor, seed: int = 0) -> Tensor:
 
 
 def leave_out(
-    y: Tensor, answer: Callable[[Tensor, Tensor], Tensor], most: int, folds: int, copies: Copies | None = None
+    y: Tensor, answer: Callable[[Tensor, Tensor], Tensor], most: int, folds: int | None, copies: Copies | None = None
 ) -> HeldOut:
     """Leave out up to `most` examples, in up to `folds` turns, each of which takes evenly from all classes.
 
     Args:
         answer: From a mask of the rows that are kept, and the rows that are left out, to the outputs for those.
+        folds: With `None`, every turn takes one example of every class, so that their sizes are the same in all.
         copies: An example's copies leave with it, and only one of them is answered.
     """
     rows = shuffled_within_classes(y := y.cpu())
     groups = copies.groups if copies else torch.arange(len(y))
     rows = rows[torch.isin(rows, copies.examined)] if copies else rows
     rows = rows[torch.arange(min(most, len(rows))) * len(rows) // max(1, min(most, len(rows)))]
-    turns = [split_off(rows[start::folds], y, groups) for start in range(min(folds, len(rows)))]
+    if folds is None:
+        turns, sizes = [], y[rows].unique_consecutive(return_counts=True)[1]
+        for turn in range(max(sizes.tolist(), default=0)):
+            chosen = rows[sizes.cumsum(0) - sizes + turn % sizes]
+            kept, out = split_off(chosen, y, groups)
+            turns.append((kept, out[torch.isin(out, chosen[turn < sizes])]))
+    else:
+        turns = [split_off(rows[start::folds], y, groups) for start in range(min(folds, len(rows)))]
     if not (turns := [(kept, out) for kept, out in turns if len(out)]):
         return HeldOut(rows[:0], torch.empty(0, int(y.max()) + 1))
     return HeldOut(torch.cat([out for _, out in turns]), torch.cat([answer(*turn) for turn in turns]).cpu())
@@ -61,19 +64,18 @@ def split_off(out: Tensor, y: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
     return ~torch.isin(groups, groups[out]), out
 
 
-def nearest(queries: Tensor, support: Tensor, own: Tensor | None = None, groups: Tensor | None = None) -> Nearest:
-    """Each query's nearest example, and its familiarity: 1 − d²/2, which between unit vectors is their cosine.
+def familiarity(queries: Tensor, support: Tensor, own: Tensor | None = None, groups: Tensor | None = None) -> Tensor:
+    """1 − d²/2 from each query to its nearest example, which between unit vectors is their cosine.
 
     Args:
         own: Where the queries stand in the support set, if they do. They are then not their own neighbours.
         groups: Nor are the examples that share their number here.
     """
-    parts, half = [], support.square().sum(1) / 2
+    parts, half = [queries.new_empty(0)], support.square().sum(1) / 2
     groups = torch.arange(len(support)) if groups is None else groups
     for rows in torch.arange(len(queries)).split(max(1, _PAIRS_AT_ONCE // len(support))):
         near = F.linear(queries[rows], support, -half)
         if own is not None:
             near.masked_fill_((groups[own[rows], None] == groups).to(near.device), -torch.inf)
-        best, which = near.max(1)
-        parts.append((1 + best - queries[rows].square().sum(1) / 2, which))
-    return Nearest(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
+        parts.append(1 + near.amax(1) - queries[rows].square().sum(1) / 2)
+    return torch.cat(parts).cpu()

@@ -14,8 +14,8 @@ _FEWEST_MEASUREMENTS = 10
 
 
 def require_no_gaps(labels: Any) -> None:
-    cells = np.asarray(labels, object).ravel().tolist() if np.ndim(labels) else []
-    for position, label in enumerate(cells):
+    cells = np.array(labels, object) if isinstance(labels, list) else np.asarray(labels)
+    for position, label in enumerate(cells.ravel().tolist() if cells.ndim else []):
         if not str(label).strip() or (not isinstance(label, str) and str(label) in ("None", "nan", "<NA>", "NaT")):
             raise InputError(f"Label {position + 1} is empty ({label!r}). Fill it in, or leave that example out.")
 

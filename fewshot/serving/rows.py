@@ -20,7 +20,9 @@ from datamodules.tables.identifiers import lie_beyond
 from datamodules.tables.raw import MAX_COLUMNS, RawTable, Reading
 from datamodules.tables.schema import SETTLE, Declared, describe, fit_format, measured_after_all
 from fewshot.serving.choosing import choose, trial_rows
+from fewshot.serving.copies import Copies
 from fewshot.serving.encoders import Encoder
+from fewshot.serving.head import Calibration, Head
 
 _FEWEST_IN_AN_EMBEDDING, _UNLIKE_SCALES = 32, 10
 _MOST_CHANGED, _QUERIES_TRIED = 0.1, 2000
@@ -59,6 +61,7 @@ class RowEncoder(Encoder):
 
     def __init__(self, format: dict[str, Any], names: Sequence[str]) -> None:
         self.format, self.names = TableFormat.from_record(format), list(names)
+        self._embedding = False
 
     @classmethod
     def fitted(cls, table: RawTable, declared: Declared, labels: Any, queries: RawTable | None) -> tuple[Self, Values]:
@@ -66,8 +69,10 @@ class RowEncoder(Encoder):
         format, values = fit_format(
             table, TableFormat([], table.label), declared, np.arange(len(labels)), labels, queries
         )
-        for name in (name for name in format.features if format.column(name).suspicion == "ordering" and not queries):
-            warnings.warn(f"Sorting the rows by {name!r} sorts them by class. {SETTLE}", stacklevel=1)
+        if not queries and (names := [x for x in format.features if format.column(x).suspicion == "ordering"]):
+            warnings.warn(
+                f"Sorting the rows by {' or '.join(map(repr, names[:5]))} sorts them by class. {SETTLE}", stacklevel=1
+            )
         counting = max(1, sum(format.deviation[start] < np.inf for start in format.starts.values()))
         encoder = cls({"features": []}, [name for name in table.names if name != table.label])
         encoder.format = replace(format, deviation=(np.array(format.deviation) * counting**0.5).tolist())
@@ -86,7 +91,7 @@ class RowEncoder(Encoder):
         if not always and len(rows := trial_rows(y)):
             sample = torch.from_numpy(values[rows])
             order = [choose({name: formats[name].scaled(sample) for name in order}, y[rows]).name]
-        self.format = formats[order[0]]
+        self.format, self._embedding = formats[order[0]], order[0] == "common"
 
     def record(self) -> dict[str, Any]:
         return {"format": self.format.record(), "names": self.names}
@@ -129,6 +134,9 @@ class RowEncoder(Encoder):
                             f"Most queries' values of {name!r} lie beyond the examples', as new serial numbers or "
                             f"timestamps do, and {changed:.0%} of the labels depend on it. {SETTLE}"
                         )
+
+    def head(self, x: Tensor, y: Tensor, calibration: Calibration | None = None, copies: Copies | None = None) -> Head:
+        return Head(x, y, calibration, copies, None if self._embedding else self.kind)
 
     def identity(self, item: Values) -> bytes:
         return item.tobytes()

@@ -14,7 +14,7 @@ from datamodules.sampling.randomness import global_seed
 from fewshot.serving.copies import Copies
 from fewshot.serving.encoders import Encoder
 from fewshot.serving.head import Opinions, fit_weights
-from fewshot.serving.held_out import HeldOut, nearest, shuffled_within_classes, split_off
+from fewshot.serving.held_out import HeldOut, familiarity, shuffled_within_classes, split_off
 
 _HELD_OUT_EVERY, _FEWEST_HELD_OUT = 4, 4
 _WARMUP = 0.1
@@ -86,7 +86,7 @@ def tune(
     def trial(features: Tensor) -> Trial:
         scores = Opinions(features[kept], y[kept])(features[out]).cpu()
         mixture = fit_weights(scores, truth)
-        return Trial(mixture, HeldOut(out, scores @ mixture), nearest(features[out], features[kept]).familiarity)
+        return Trial(mixture, HeldOut(out, scores @ mixture), familiarity(features[out], features[kept]))
 
     _train(encoder, weights, [items[i] for i in kept], x[kept], y[kept], seed)
     features = encoder.embed(items)

@@ -137,3 +137,7 @@ TEST: dict[str, tuple[str | None, Callable[[Path], Domain]]] = {
     "Other alphabets": (None, lambda root: omniglot(root, "evaluation", 2, 15, 30)),
     "Other characters, ResNet-18": (RESNET, lambda root: omniglot(root, "evaluation", 3, 200, 20)),
 }
+
+
+def kind_of(name: str) -> str:
+    return "text" if name.startswith(("Banking77", "CLINC150")) else "image"

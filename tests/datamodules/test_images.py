@@ -56,6 +56,12 @@ SAVED = {
     "12-bit planes.tif": lambda path: tifffile.imwrite(
         path, np.stack([deep(12)] * 3), photometric="rgb", planarconfig="separate"
     ),
+    "12-bit colour.ppm": lambda path: path.write_bytes(
+        b"P6 45 30 65535\n" + np.dstack([deep(12)] * 3).astype(">u2").tobytes()
+    ),
+    "imagej.tif": lambda path: tifffile.imwrite(path, np.stack([GREY] * 3), imagej=True, metadata={"axes": "CYX"}),
+    "lab.tif": lambda path: GREY.convert("RGB").convert("LAB").save(path),
+    "heic.jpg": lambda path: pillow_heif.from_pillow(GREY.convert("RGB")).save(path, quality=-1),
     "32-bit.tif": lambda path: tifffile.imwrite(path, deep(12).astype(np.int32)),
     "float.tif": lambda path: tifffile.imwrite(path, np.asarray(GREY, np.float32) / 255),
     "white is zero.tif": lambda path: tifffile.imwrite(path, 65535 - deep(16), photometric="miniswhite"),

@@ -65,9 +65,9 @@ def test_a_table_reads_as_the_clean_one(name, tmp_path):
         ("label,x\na,1\nb,1,5\n", "row 3 has more cells"),
         ("label,x\ncat,1\nCat,2\n", "row 3.*'Cat'.*earlier row has 'cat'"),
         ("kind,x\na,1\n", "no columns called 'label'.*kind"),
-        ("label,x,X\na,1,2\n", "2 columns called 'x'"),
+        ("label,x,x\na,1,2\n", "2 columns called 'x'"),
         ("label,x\ncaf\xe9,1\n", "not utf-8 text"),
-        ("label,x\na,1\nb,2\nTotal,3\n", "row 4 looks like a row of totals"),
+        ("label,x\na,1\nb,2\nTotal,3\n", "row 4, column 'label' looks like a row of totals"),
         ("label\tx\na\t1.200\nb\t950\n", "decimal mark"),
         ("label,x\n", "no rows"),
         ("title\n\nlabel,x\na\nb,1,5\n", "row 5 has more cells"),
@@ -161,7 +161,9 @@ def test_merged_cells_and_years_on_both_sides_of_2000_are_named(tmp_path):
 
 
 def test_a_column_that_sorts_the_classes_stops_training_until_it_is_settled(tmp_path):
-    noise().assign(sample=np.arange(300) ** 2).sample(frac=1, random_state=0).to_csv(tmp_path / "t.csv", index=False)
+    noise().assign(sample=np.random.default_rng(0).geometric(0.05, 300).cumsum()).sample(frac=1, random_state=0).to_csv(
+        tmp_path / "t.csv", index=False
+    )
     with pytest.raises(InputError, match=r"'sample'.*--ignore.*--keep"):
         Table(tmp_path / "t.csv", label="kind").setup("fit")
     assert Table(tmp_path / "t.csv", label="kind", ignore=["sample"]).format.features == ["x", "n"]
@@ -233,7 +235,7 @@ def test_categories_dates_and_gaps_are_encoded_by_training_rows_alone(tmp_path):
     expected = ((frame.x - frame.x[training].mean()) / frame.x[training].std(ddof=0)).fillna(0)
     assert inputs.x.tolist() == pytest.approx(expected.tolist(), abs=1e-6)
     assert (
-        inputs["day:sin of week"].groupby(frame.day.dt.dayofweek).std().max() < 1e-6 < inputs["day:sin of week"].std()
+        inputs["day:sin of week"].groupby(frame.day.dt.day_of_week).std().max() < 1e-6 < inputs["day:sin of week"].std()
     )
 
 

@@ -62,7 +62,7 @@ def test_held_out_outputs_are_those_of_a_head_that_never_saw_the_example():
     assert sorted(head.held_out.rows.tolist()) == list(range(11))
     for row, logits in zip(*head.held_out, strict=True):
         rest = torch.arange(12) != row
-        assert logits == pytest.approx(Opinions(x[rest], y[rest])(x[row, None])[0] @ head.weights, abs=0.02)
+        assert logits == pytest.approx(Opinions(x[rest], y[rest])(x[row, None])[0] @ head.calibration.weights, abs=0.02)
 
 
 def test_reject_turns_away_the_stated_share_of_members_and_most_strangers():
@@ -102,8 +102,8 @@ def test_a_whole_frame_or_a_single_image_is_not_taken_for_a_list(tiny_bert, tiny
     for classifier, inputs, wrong in ((Classifier(tiny_bert), frame.text, frame), (Classifier(), images, images[0])):
         with pytest.raises(InputError, match="Expected a list"):
             classifier.fit(inputs, frame.label).predict(wrong)
-    with pytest.raises(InputError, match="'text' is not numeric"):
-        Classifier().fit(frame, frame.label)
+    with pytest.raises(InputError, match="more like a series"):
+        Classifier().fit(np.zeros((8, 50, 6)), [0, 1] * 4)
 
 
 def test_paths_images_and_arrays_give_timms_own_features(photos, tiny_timm, tmp_path):

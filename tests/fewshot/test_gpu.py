@@ -13,7 +13,7 @@ from fewshot.execution.batching import MetaGradient
 from fewshot.execution.cuda_graphs import record
 from fewshot.execution.plan import Plan
 from fewshot.serving.adapted import Adapted
-from fewshot.serving.export import export
+from fewshot.serving.export import exported
 from tests.helpers import METHODS, TRANSDUCTIVE, Patterns, command, conv, flat, patterns_for, stored, trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -120,7 +120,8 @@ def test_a_learner_and_its_export_answer_alike_on_either_device(name, tmp_path):
     x, y, queries, _ = Patterns().episode("test", 0)
     with torch.no_grad():
         preprocessing = {"kind": "image", "channels": x.shape[1], "size": x.shape[2]}
-        export(adapted := Adapted(learner, x, y), [*"abc"], preprocessing, tmp_path / "model.pt2")
+        adapted = Adapted(learner, x, y)
+        (tmp_path / "model.pt2").write_bytes(exported(adapted, [*"abc"], preprocessing, ".pt2"))
         expected, on_gpu = adapted(queries), Adapted(learner.to(GPU), x.to(GPU), y.to(GPU))
         assert_close(on_gpu(queries.to(GPU)).cpu(), expected, rtol=1e-4, atol=1e-4)
     moved = move_to_device_pass(torch.export.load(tmp_path / "model.pt2"), GPU).module()

@@ -102,10 +102,9 @@ def test_copies_pages_skipped_files_and_split_trees(cli, folders, capsys):
     tifffile.imwrite(
         "query/stack.tif", np.stack([Image.open(f"support/{name}.png") for name in ("a/01", "b/11")]), photometric="rgb"
     )
-    with pytest.warns(UserWarning, match="00.png = support/b/again.bmp .left out"):
+    with pytest.warns(UserWarning, match="two classes.*\n.*00.png = support/b/again.bmp"):
         assert cli(f"{PREDICT} support") == 0
-    out, err = capsys.readouterr()
-    assert "of 17)" in out and "Skipped 1 file" in err
+    assert "Skipped 1 file" in capsys.readouterr().err
     assert [(x["path"][-6:], x["label"]) for x in rows("out.csv")[-2:]] == [("page=1", "a"), ("page=2", "b")]
     for split in ("Train", "valid"):
         shutil.copytree("support", f"tree/{split}")

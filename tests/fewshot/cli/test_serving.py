@@ -67,7 +67,7 @@ def test_predict_labels_a_tree_names_what_it_cannot_read_and_equals_the_library(
     Path("query", "broken.JPG").write_text("not an image")
     assert cli(f"predict --run_dir {runs}/protonet --support support --query query --output out.csv") == 1
     out, err = capsys.readouterr()
-    assert "broken.JPG" in err and "100.0% (5 of 5)" in out
+    assert "broken.JPG" in err and "on the support set: 100.0%" in out
     table = rows("out.csv")
     assert [row["label"] for row in table] == ["-5"] * 2 + ["'=cmd()"] * 2 + [NAMES[2]] * 2
     support = torch.from_numpy(pixels(sorted(Path("support").glob("*/*"))))
@@ -130,8 +130,14 @@ def test_a_table_is_answered_in_its_own_units_task_by_task(cli):
     frame[:12].to_csv("one.csv", index=False)
     cli("export --run_dir run --support one.csv --output shop.pt2")
     assert torch.export.load("shop.pt2").module()(torch.tensor([[15.0]])).item() == pytest.approx(1850, rel=1e-3)
-    with pytest.raises(InputError, match="task '001', which has no row"):
-        cli("predict --run_dir run --support one.csv --query query.parquet --output out.csv")
+    assert cli("predict --run_dir run --support one.csv --query query.parquet --output out.csv") == 1
+    assert [bool(row["prediction"]) for row in rows("out.csv")] == [True] * 6 + [False] * 84
+    renamed = "predict --run_dir run --support renamed.csv --query renamed.csv --output out.csv"
+    frame.rename(columns={"shop": "store"}).to_csv("renamed.csv", index=False)
+    with pytest.raises(InputError, match=r"no column 'shop'.*If 'store' does, give --task"):
+        cli(renamed)
+    cli(f"{renamed} --task store")
+    assert [float(row["prediction"]) for row in rows("out.csv")] == pytest.approx(frame.sales.tolist(), rel=1e-3)
     with pytest.raises(InputError, match="overwrite the input"):
         cli("predict --run_dir run --support one.csv --query all.csv --output all.csv")
 
@@ -170,10 +176,12 @@ def test_a_run_that_took_an_id_for_a_feature_resumes_tests_and_predicts_with_it(
 
 
 def test_a_table_is_classified_with_labels_as_typed(cli):
-    Path("all.csv").write_text("kind,x\n" + "".join(f"k{i % 15},{i % 15 + i / 999}\n" for i in range(180)))
+    Path("all.csv").write_text("kind,x\n" + "".join(f"k{i % 15},{i % 15 + np.sin(i):.3f}\n" for i in range(180)))
     Path("support.csv").write_text("Kind,X\n007,1\nNA,12\n")
     Path("query.csv").write_text("x\n11\n2\n")
-    cli("fit --preset table-protonet --run_dir run --data.root all.csv --data.label kind --trainer.max_steps 1")
+    cli(
+        "fit --preset table-protonet --run_dir run --data.root all.csv --data.label kind --trainer.max_steps 1 --data.keep [x]"
+    )
     cli("predict --run_dir run --support support.csv --query query.csv --output out.csv")
     assert [(row["row"], row["label"]) for row in rows("out.csv")] == [("1", "NA"), ("2", "007")]
 
@@ -204,6 +212,7 @@ def test_only_formulas_are_escaped(tmp_path):
         ["-", "-1.5e3", "+7", "a=b", "007", 'say "a,b"'],
         ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1"],
     )
-    tabulate.write_csv(tmp_path / "t.csv", ["text"], ([text] for text in verbatim + formulas))
+    with (tmp_path / "t.csv").open("wb") as file:
+        tabulate.write_csv(file, ["text"], ([text] for text in verbatim + formulas))
     assert [row["text"] for row in rows(tmp_path / "t.csv")] == verbatim + [f"'{text}" for text in formulas]
     assert tabulate.markdown(["a"], [["<b>|x"]]).endswith("| \\<b\\>\\|x |\n")
