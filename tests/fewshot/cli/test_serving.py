@@ -179,9 +179,8 @@ def test_a_table_is_classified_with_labels_as_typed(cli):
     Path("all.csv").write_text("kind,x\n" + "".join(f"k{i % 15},{i % 15 + np.sin(i):.3f}\n" for i in range(180)))
     Path("support.csv").write_text("Kind,X\n007,1\nNA,12\n")
     Path("query.csv").write_text("x\n11\n2\n")
-    cli(
-        "fit --preset table-protonet --run_dir run --data.root all.csv --data.label kind --trainer.max_steps 1 --data.keep [x]"
-    )
+    data = "--data.root all.csv --data.label kind --data.keep [x]"
+    cli(f"fit --preset table-protonet --run_dir run {data} --trainer.max_steps 1")
     cli("predict --run_dir run --support support.csv --query query.csv --output out.csv")
     assert [(row["row"], row["label"]) for row in rows("out.csv")] == [("1", "NA"), ("2", "007")]
 
