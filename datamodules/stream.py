@@ -29,6 +29,8 @@ class TaskStream(LightningDataModule, ABC):
 
     #: What divides a user's own classes among the splits, in a source that does so.
     splitter: Splitter | None = None
+    #: Whether evaluation is meant to be on training classes, as with new drawings of known characters.
+    splits_share_classes = False
 
     def __init__(
         self,

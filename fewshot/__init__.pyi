@@ -13,6 +13,7 @@ from .adaptation.task import cosines as cosines
 from .adaptation.task import count_ways as count_ways
 from .adaptation.task import one_hot as one_hot
 from .adaptation.task import squared_distances as squared_distances
+from .cli.calls import fit as fit
 from .cli.process import configure_process as configure_process
 from .cli.process import keep_freed_memory as keep_freed_memory
 from .learners.base import MetaLearner as MetaLearner

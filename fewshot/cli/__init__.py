@@ -55,7 +55,7 @@ def _module(command: str) -> ModuleType:
     return importlib.import_module(f"fewshot.cli.{COMMANDS[command][0]}")
 
 
-def _load(command: str) -> None:
+def load(command: str) -> None:
     """Import a command. Libraries turn an interruption of their imports into other errors, so Ctrl-C just exits."""
     before = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     gc.disable()  # Imports make a million lasting objects, and going through them takes a second, and more at exit.
@@ -72,7 +72,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         if (command := "".join(sys.argv[1:2])) in COMMANDS.keys() - {"presets"}:
-            _load(command)
+            load(command)
         # A `class_path` may name a file in the working folder. That folder may be a stranger's run, and libraries
         # try optional imports, so it is searched only when the user's own classes are in play.
         own = ("--trust", "--preset", "--config", "--model", "--data", "-c") if command == "fit" else ("--trust",)

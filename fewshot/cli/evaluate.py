@@ -14,16 +14,19 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import fewshot
 from datamodules import InputError, Split
-from fewshot.cli import sweep, usage
+from fewshot.cli import usage
 from fewshot.cli.arguments import TRUST_HELP, Parser, mistyped, option_names
 from fewshot.cli.parsing import Command, given_in
+from fewshot.cli.repeats import combinations, without
+from fewshot.cli.sweeping import evaluate_sweep, jobs_of
 from fewshot.cli.untyped import import_path
 from fewshot.reports import results, scoring
 from fewshot.reports.figures import evaluation_figures, save_figure
 from fewshot.runs.options import check_trainer_options, refuse
 from fewshot.runs.outputs import OVERWRITE_HELP, TERMINATED, Outputs
-from fewshot.runs.protocol import Protocol, prepare
+from fewshot.runs.protocol import Protocol, prepare, share_features
 from fewshot.runs.stored import StoredRun
+from fewshot.runs.sweep import Sweep
 
 _PICTURE = r"-[a-z_]+\.(png|pdf|gif)"
 _SPLITS: dict[str, Split] = {"validate": "val", "test": "test"}
@@ -44,7 +47,16 @@ def main(command: str, options: Sequence[str]) -> int:
     early.add_argument("--run_dir")
     early.add_argument("--checkpoint", default="best", choices=["best", "last"])
     early.add_argument("--trust", action="append", default=[])
+    early.add_argument("--output")
+    early.add_argument("--jobs", type=int)
     known, split = early.parse_known_args(options)[0], _SPLITS[command]
+    lines = [one.options for one in combinations(options, lambda name: name.split(".")[0] in ("model", "data"))]
+    is_sweep = bool(known.run_dir) and Sweep(known.run_dir).exists()
+    jobs = jobs_of(known.jobs, is_sweep)
+    if is_sweep:
+        if not {"-h", "--help"} & set(options):
+            return evaluate_sweep(command, Sweep(known.run_dir), without(options, "--jobs"), jobs, known.output)
+        known.run_dir = None
     run = StoredRun(known.run_dir, known.checkpoint, known.trust) if known.run_dir else None
     if {"-h", "--help"} & set(options):
         print(usage.usage(command, __doc__, usage.EVALUATE, run.settings if run else {}))
@@ -55,9 +67,8 @@ def main(command: str, options: Sequence[str]) -> int:
     if run is None:
         EvaluateCommand(command, __doc__, {}, options)  # It prints the help, and exits.
     assert run
-    lines = sweep.variants(options)
     evaluations = [_prepare(command, run, line, known.run_dir, len(lines) > 1) for line in lines]
-    sweep.share_features([evaluation.protocol for evaluation in evaluations], split)
+    share_features([evaluation.protocol for evaluation in evaluations], split)
     diverged = 0
     while evaluations:
         try:

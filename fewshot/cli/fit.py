@@ -1,9 +1,12 @@
-"""Meta-train a learner. Running the same command again resumes it."""
+"""Meta-train a learner. Running the same command again resumes it.
+
+Repeat an option to sweep it: --seed_everything 0 --seed_everything 1.
+"""
 
 import copy
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,13 +23,17 @@ from fewshot.cli import usage
 from fewshot.cli.arguments import TRUST_HELP, Parser, mistyped, option_names
 from fewshot.cli.parsing import Command
 from fewshot.cli.progress import Announcer
+from fewshot.cli.repeats import combinations, without
+from fewshot.cli.sweeping import fit_sweep, jobs_of
 from fewshot.cli.untyped import config_of
 from fewshot.recipes.building import flatten
 from fewshot.reports.dashboard import Dashboard
 from fewshot.runs.fitting import Run
-from fewshot.runs.folder import Config, OtherRunError, RunFolder
+from fewshot.runs.folder import MAY_CHANGE, Config, OtherRunError, RunFolder
 from fewshot.runs.signals import UNFINISHED, Interrupted
+from fewshot.runs.sizing import processes_of
 from fewshot.runs.stage import stage_folder, stage_settings
+from fewshot.runs.sweep import Sweep
 from fewshot.training.checkpoints import read_checkpoint
 
 
@@ -48,16 +55,63 @@ class FitCommand(Command):
 def main(command: str, options: Sequence[str]) -> int:
     if not options:
         raise InputError("Name a --preset, which `fewshot presets` lists, or a --config file.")
-    overwrite, options = "--overwrite" in options, [option for option in options if option != "--overwrite"]
-    base = _base(command, options)
     if {"-h", "--help"} & set(options):
-        print(usage.usage(command, __doc__, usage.FIT, base))
+        print(usage.usage(command, __doc__, usage.FIT, _base(command, options)))
         return 0
-    cli = FitCommand(command, __doc__, base, options)
+    early = Parser(command, add_help=False)
+    early.add_argument("--run_dir")
+    early.add_argument("--preset", action="append", default=[])
+    early.add_argument("--jobs", type=int)
+    known, found = early.parse_known_args(options)[0], combinations(options, _can_sweep)
+    sweep = Sweep(known.run_dir or Path("runs", known.preset[0] if len(set(known.preset)) == 1 else "sweep"))
+    is_sweep = len(found) > 1 or (bool(known.run_dir or known.preset) and sweep.exists())
+    jobs = jobs_of(known.jobs, is_sweep)
+    if not is_sweep or any(option.endswith(("help", "help_all")) or "--print_config" in option for option in options):
+        return _fit_one(without(found[0].options, "--jobs"))
+    lines = {one.name: without(without(one.options, "--run_dir"), "--jobs") for one in found}
+    if len(lines) < len(found):
+        raise InputError("Two runs of this sweep would have one name. Sweep fewer options at a time.")
+    if len(found) == 1:
+        if _names_settings(options):
+            raise InputError(f"{sweep.path} holds a sweep. Resume it by --run_dir alone, or use another --run_dir.")
+        lines = {run.name: lines[""] for run in sweep.runs}
+    return fit_sweep(sweep, lines, jobs, _checked)
+
+
+def _can_sweep(name: str) -> bool:
+    return name in ("preset", "data.root") or not (name in MAY_CHANGE or name == "jobs")
+
+
+def _names_settings(options: Sequence[str]) -> bool:
+    given = {option.partition("=")[0] for option in options}
+    return bool({"--preset", "--config", "-c"} & given) or {"--model", "--data"} <= given
+
+
+def _checked(options: list[str]) -> Callable[[], None]:
+    """Refuse a sweep's run if need be. The result writes down its settings, so that --run_dir alone can start it."""
+    overwrite, (cli, folder, settings) = "--overwrite" in options, _parsed(options)
+    if processes_of(settings["trainer"]) > 1:
+        raise InputError("A sweep gives each run one device, and uses them all. Leave out --trainer.devices.")
+    try:
+        run = Run(folder, settings, cli.typed, lambda _: None, cli.on_line)
+    except OtherRunError:
+        if not overwrite:
+            raise
+        return lambda: None
+    return lambda: None if run.stored else folder.write_config(settings)
+
+
+def _parsed(options: Sequence[str]) -> tuple[Command, RunFolder, Config]:
+    options = [option for option in options if option != "--overwrite"]
+    cli = FitCommand("fit", __doc__, _base("fit", options), options)
     settings = cli.settings
     del settings["trust"]
-    folder = RunFolder(settings.pop("run_dir") or Path("runs", settings["preset"] or "run"))
-    run = _run_in(folder, settings, cli, overwrite)
+    return cli, RunFolder(settings.pop("run_dir") or Path("runs", settings["preset"] or "run")), settings
+
+
+def _fit_one(options: Sequence[str]) -> int:
+    cli, folder, settings = _parsed(options)
+    run = _run_in(folder, settings, cli, "--overwrite" in options)
     if run.already_finished():
         print(f"{folder.path} has already finished. A higher --trainer.max_steps extends it.")
         return 0
@@ -75,7 +129,7 @@ def main(command: str, options: Sequence[str]) -> int:
 
 
 def _run_in(folder: RunFolder, settings: Config, cli: Command, overwrite: bool) -> Run:
-    """With `overwrite`, a run of other settings is deleted, once this one is known to be able to start."""
+    """With `overwrite`, a run of other settings is set aside, once this one is known to be able to start."""
     try:
         return Run(folder, copy.deepcopy(settings), cli.typed, _say, cli.on_line)
     except OtherRunError:
@@ -109,7 +163,7 @@ class _Stage:
         # A stage is known by its settled settings, which do not depend on its folder.
         with TemporaryDirectory() as unused:
             data = Run(RunFolder(unused), self.settings, self.typed, _say).data
-        self.folder = stage_folder(run.folder.path.absolute().parent, self.settings, data.tasks("train").fingerprint)
+        self.folder = stage_folder(run.folder.path.absolute().parent, self.settings, data)
 
     def finish(self) -> Path:
         path, settings = self.folder.path, self.settings
@@ -134,8 +188,11 @@ def _farewell(run: Run) -> str:
     paths = (str(flatten(run.settings).get(key)) for key in ("model", "model.network", "data"))
     own = {x.rpartition(".")[0] for x in paths if "." in x and not x.startswith(("fewshot.", "datamodules.", "torch"))}
     where = shlex.quote(str(run.folder.path))
+    finished = f"Finished at step {stored['global_step']}, in {spent}."
+    if Sweep(run.folder.path.parent).exists():
+        return finished
     return (
-        f"Finished at step {stored['global_step']}, in {spent}. Next:\n"
+        f"{finished} Next:\n"
         f"  fewshot test --run_dir {where}{''.join(f' --trust {module}' for module in sorted(own))}\n"
         f"  tensorboard --logdir {where}"
     )
@@ -157,8 +214,7 @@ def _base(command: str, options: Sequence[str]) -> Config:
         return presets.settings(named.pop())
     if options and options[0] in presets.names():
         raise InputError(f"A preset goes after its option. Did you mean --preset {options[0]}?")
-    given = {option.partition("=")[0] for option in options}
-    if known.run_dir and not (known.config or {"--model", "--data"} <= given or {"-h", "--help"} & given):
+    if known.run_dir and not (_names_settings(options) or {"-h", "--help"} & set(options)):
         if not (folder := RunFolder(known.run_dir)).config_file.exists():
             guess = mistyped([name for name in option_names(options) if "." not in name], [*usage.FIT, "trust"])
             raise InputError(guess or f"There is no run to resume in {folder.path}. To start one, name a --preset.")

@@ -19,6 +19,7 @@ import fewshot
 from datamodules import InputError, TaskStream
 from fewshot.cli.arguments import mistyped, option_names
 from fewshot.cli.progress import StepProgress
+from fewshot.cli.repeats import split_words
 from fewshot.cli.untyped import Untyped, config_of, import_path, value_of
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import flatten, resolve, with_defaults
@@ -39,8 +40,7 @@ class Command(LightningCLI):
     """
 
     def __init__(self, command: str, description: str | None, base: Config, options: Sequence[str]) -> None:
-        options = [part for word in options for part in (word.split("=", 1) if word.startswith("--") else [word])]
-        options = ["--help" if word == "--help_all" else word for word in options]
+        options = ["--help" if word == "--help_all" else word for word in split_words(options)]
         self._base, self._given = base, given_in(options)
         self.typed, self.on_line = set(self._given), set(option_names(options))
         _import_classes(flatten(base) | self._given)

@@ -31,6 +31,7 @@ _RUNNING = {
 FIT = {
     "preset": "settings to start from; `fewshot presets` lists them",
     "run_dir": "the run's folder; alone, it resumes that run",
+    "jobs": "how many runs of a sweep go at once; by default, one for each GPU or core",
     "overwrite": "start anew in a folder that holds a run with other settings",
     "config": "a YAML file of options",
     "init_from": "a run, checkpoint or state dict for the network to start from",
@@ -48,7 +49,8 @@ FIT = {
     **_RUNNING,
 }
 EVALUATE = {
-    "run_dir": "the run's folder",
+    "run_dir": "the run's folder, or a sweep's",
+    "jobs": "how many runs of a sweep are scored at once",
     "checkpoint": "best or last",
     "output": "a .json file to write the result to as well",
     "overwrite": "replace files that have been edited, or that no command wrote",

@@ -67,7 +67,8 @@ def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         except RuntimeError:
             # The allocator and the random generator are both left waiting for a capture to end.
             with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                end = getattr(torch._C, "_cuda_endAllocateToPool", None)  # Before torch 2.8, it had the longer name.
+                (end or torch._C._cuda_endAllocateCurrentStreamToPool)(torch.cuda.current_device(), pool)  # type: ignore[attr-defined]
             with torch.cuda.graph(torch.cuda.CUDAGraph()):
                 torch.zeros(1, device="cuda")
             raise

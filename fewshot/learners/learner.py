@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
 import torch
-from lightning import LightningModule
+from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
 from datamodules import InputError, Split, TaskStream
@@ -17,7 +17,7 @@ from fewshot.learners.hooks import essential, keep_essential_hooks
 from fewshot.recipes.blame import is_stock
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import Recorded, describe
-from fewshot.training import checkpoints
+from fewshot.training import checkpoints, slurm
 from fewshot.training.fitting import Fit
 from fewshot.training.optimisation import Choice, OuterLoop
 from fewshot.training.reporting import report
@@ -82,6 +82,11 @@ class Learner(Recorded, LightningModule):
 
     def __init_subclass__(cls) -> None:
         keep_essential_hooks(cls, Learner)
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined,untyped-decorator]
+    def trainer(self, trainer: Trainer | None) -> None:
+        slurm.ignore_hpc_checkpoints(trainer)
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     # What a family of methods writes.
 
@@ -214,9 +219,10 @@ class Learner(Recorded, LightningModule):
 
     @essential
     def on_validation_start(self) -> None:
-        self.evaluator = self.new_evaluator(
-            getattr(self, "fit_state", None) if self.trainer.state.fn == "fit" else None
-        )
+        fitting = self.trainer.state.fn == "fit"
+        if not fitting:
+            slurm.stop_without_saving(self.trainer)
+        self.evaluator = self.new_evaluator(getattr(self, "fit_state", None) if fitting else None)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.evaluator.score(batch)

@@ -1,6 +1,5 @@
 """Finding out before the first step if a learner and its data do not suit each other."""
 
-import warnings
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -44,16 +43,18 @@ def check_pairing(learner: Any, data: EpisodicDataModule, stage: str) -> None:
 
 
 def _check_leaks(seen: Seen, data: EpisodicDataModule, split: Split) -> None:
+    if data.splits_share_classes:
+        return
     try:
         seen.refuse(data, split)
     except LeakError as leak:
-        # A source whose own splits share classes was written to, as for a new drawing of known characters.
         tasks = data.tasks(split)
         assert isinstance(tasks, ClassTasks)
         own = Seen.of(data)
         if not (own.by_content(tasks) or any(map(own.named, tasks.classes))):
             raise
-        warnings.warn(f"This DataModule's own splits overlap. {leak}", stacklevel=1)
+        advice = "If its splits are meant to share classes, give the DataModule `splits_share_classes = True`."
+        raise LeakError(f"This DataModule's own splits overlap. {leak} {advice}") from None
 
 
 def _try_one_episode(learner: Any, data: EpisodicDataModule, split: Split) -> None:

@@ -11,7 +11,7 @@ from datamodules.sampling import nested
 from fewshot.adaptation.objectives import objective_named
 from fewshot.adaptation.task import running
 from fewshot.execution.probing import abridged, on_either, probing
-from fewshot.training.scores import STANDARD
+from fewshot.training.scores import STANDARD, UNCHECKED
 
 
 def definitions(learner: Any, data: EpisodicDataModule, split: Split) -> tuple[str, dict[str, str]]:
@@ -26,7 +26,12 @@ def definitions(learner: Any, data: EpisodicDataModule, split: Split) -> tuple[s
         with suppress(InputError):  # A loss of the user's may take predictions that the standard one does not.
             standard = objective_named(objective.name)
             usual = {"loss": standard.loss(made_up, targets)} | standard.metrics(made_up, targets)
-        return {n: STANDARD if n in usual and x.isclose(usual[n]) else f"own ({x:.4g})" for n, x in own.items()}
+        try:
+            objective_named(data.objective).loss(made_up, targets)
+            text = "own ({:.4g})"
+        except InputError:
+            text = "own ({:.4g}) " + UNCHECKED
+        return {n: STANDARD if n in usual and x.isclose(usual[n]) else text.format(x) for n, x in own.items()}
 
     with torch.no_grad(), probing(learner.eval()), running(learner.placement[0], objective=data.objective):
         return objective.name, on_either(define, data.sample(split), lambda: data.episode(split, 0))

@@ -1,145 +1,171 @@
-"""Ranking results that share a protocol, by paired differences over their episodes."""
+"""Pooling the seeds of results that share a protocol, and ranking them by paired differences."""
 
-import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from datamodules import InputError
-from fewshot.recipes.building import flatten
-from fewshot.reports.results import Result, method_name
-from fewshot.runs.folder import MAY_CHANGE
-from fewshot.training.scores import interval
+from fewshot.reports.differences import Facts, facts_of
+from fewshot.reports.results import Result, before_adapting, method_name
+from fewshot.reports.statistics import Interval, Scores, difference_interval, mean_interval
+from fewshot.training.scores import UNCHECKED
+
+# With fewer episodes than this and than the others have, a result is shown and not ranked.
+_FEWEST_RANKED = 100
 
 
 @dataclass
 class Entry:
-    """One configuration, over one seed or several.
+    """One experiment, over one seed or several.
 
     Attributes:
-        metric: What it is ranked by.
-        tables: For each metric that all entries define alike, a (seeds, shared episodes) table.
-        difference: The paired difference from the best entry: its mean and 95% interval.
+        name: What the user called it, if anything.
+        paths: Its results', copies included.
+        seeds: A result for each seed.
+        metrics: Those that all entries define alike. It is ranked by the first.
+        difference: The paired difference from the best entry.
+        best: Whether it leads, or is not significantly behind.
     """
 
-    names: list[str]
-    method: str
-    metric: str
-    tables: dict[str, Tensor]
-    difference: dict[str, float] | None = None
+    name: str | None
+    facts: Facts
+    paths: list[str]
+    seeds: dict[int, Result]
+    metrics: list[str]
+    difference: Interval | None = None
+    best: bool = False
 
     @property
-    def scores(self) -> Tensor:
-        return self.tables[self.metric]
+    def first(self) -> Result:
+        return next(iter(self.seeds.values()))
 
     @property
-    def score(self) -> dict[str, float]:
-        return interval(self.scores.mean(0))
+    def method(self) -> str:
+        return method_name(self.first)
+
+    @property
+    def metric(self) -> str:
+        return self.metrics[0]
+
+    @property
+    def episodes(self) -> int:
+        return self.first["episodes"]
+
+    @property
+    def finished(self) -> bool:
+        return self.first["training"]["finished"]
+
+    def table(self, metric: str) -> Scores:
+        return np.array([result["per_episode"][metric] for result in self.seeds.values()], float)
+
+    @cached_property
+    def scores(self) -> Scores:
+        return self.table(self.metric)
+
+    @property
+    def score(self) -> Interval:
+        return mean_interval(self.scores)
+
+    @property
+    def before(self) -> float | None:
+        """The mean score before adapting, if the method takes steps."""
+        means = [before_adapting(result, self.metric) for result in self.seeds.values()]
+        return None if None in means else np.array(means).mean().item()
 
     @property
     def seed_deviation(self) -> float | None:
-        return self.scores.mean(1).std().item() if len(self.scores) > 1 else None
-
-    def ties_with(self, best: "Entry") -> bool:
-        """Whether the gap is within its 95% interval, over the episodes and, where there are several, the seeds."""
-        gap = interval(self.scores.mean(0) - best.scores.mean(0))
-        by_seed = (1.96 * (entry.seed_deviation or 0) / len(entry.scores) ** 0.5 for entry in (self, best))
-        return self is best or abs(gap["mean"]) <= math.hypot(gap["ci95"], *by_seed)
+        return self.scores.mean(1).std(ddof=1).item() if len(self.seeds) > 1 else None
 
 
 def protocol(result: Result) -> dict[str, Any]:
     """What must be equal for two results' episodes to be the same, and equally hard."""
     own = {key: result[key] for key in ("split", "ways", "shots", "queries", "query_imbalance", "transductive")}
-    data = result["data"]
-    return own | {
-        "data (fingerprint)": data["fingerprint"],
-        "eval_seed": data["eval_seed"],
-        "objective": result["objective"]["name"],
-    }
+    return own | {"data (fingerprint)": result["data"]["fingerprint"], "eval_seed": result["data"]["eval_seed"]}
 
 
-def rank(results: dict[str, Result], metric: str | None = None) -> list[Entry]:
-    """The configurations from best to worst, by default under the first result's monitor.
-
-    `results` is keyed by display name.
-    """
-    (first_name, first), *others = results.items()
-    for name, result in others:
+def rank(results: Mapping[str, Result], names: Mapping[str, str], metric: str | None = None) -> list[Entry]:
+    """The experiments from best to worst, by default under the first result's monitor. Both mappings are by path."""
+    (first_path, first), *others = results.items()
+    for path, result in others:
         ours, theirs = protocol(first), protocol(result)
         if changed := [f"{key} is {ours[key]} and {theirs[key]}" for key in ours if ours[key] != theirs[key]]:
             raise InputError(
-                f"{first_name} and {name} have different protocols, and cannot be ranked: {'; '.join(changed)}. "
+                f"{first_path} and {path} have different protocols, and cannot be ranked: {'; '.join(changed)}. "
                 "Test them on the same inputs, with the same options."
             )
     metric = metric or first["objective"]["monitor"]
-    direction = _direction(results, metric)
-    described = [result["objective"]["metrics"] for result in results.values()]
-    alike = [
-        name
-        for name, own in described[0].items()
-        if all(m.get(name, {}).get("definition") == own["definition"] for m in described)
-    ]
-    shared = min(result["episodes"] for result in results.values())
-    entries = []
-    for names, seeds in _configurations(results, metric):
-        tables = {n: torch.tensor([r["per_episode"][n][:shared] for r in seeds], dtype=torch.float64) for n in alike}
-        entries.append(Entry(names, method_name(seeds[0]), metric, tables))
-    entries.sort(key=lambda entry: entry.score["mean"], reverse=direction == "max")
-    for entry in entries[1:]:
-        entry.difference = interval(entry.scores.mean(0) - entries[0].scores.mean(0))
+    shared = [name for name in first["objective"]["metrics"] if not _disagreement(results, name)]
+    direction = _direction(results, metric, shared)
+    entries = _pooled(results, names, [metric, *(name for name in shared if name != metric)])
+    enough = min(_FEWEST_RANKED, max(entry.episodes for entry in entries))
+    entries.sort(key=lambda entry: entry.score.mean, reverse=direction == "max")
+    best, *rivals = [entry for entry in entries if entry.finished and entry.episodes >= enough] or entries
+    best.best = True
+    for entry in entries:
+        if entry is not best:
+            entry.difference = difference_interval(entry.scores, best.scores)
+    for rival in rivals:
+        # The best of many has been luckier than the best of two, so the level is shared out among its rivals.
+        gap = difference_interval(rival.scores, best.scores, 0.05 / len(rivals))
+        rival.best = not abs(gap.mean) > gap.half_width
     return entries
 
 
-def _direction(results: dict[str, Result], metric: str) -> str:
+def _disagreement(results: Mapping[str, Result], metric: str) -> str:
+    """Why the results do not all measure one thing under this name, or nothing if they do."""
+    meanings = {}
+    for path, result in results.items():
+        objective = result["objective"]
+        if metric not in objective["metrics"]:
+            return f"{path} has no metric {metric!r}"
+        definition = objective["metrics"][metric]["definition"]
+        if metric == "loss":
+            meanings[objective["name"], definition] = path
+        elif not definition.endswith(UNCHECKED):  # Otherwise its name is all that there is to go by.
+            meanings["", definition] = path
+    return f"{' and '.join([*meanings.values()][:2])} define {metric!r} differently" if len(meanings) > 1 else ""
+
+
+def _direction(results: Mapping[str, Result], metric: str, shared: list[str]) -> str:
     """Which way is better, once every result is known to hold finite values of one and the same metric."""
-    definitions, direction = {}, None
-    for name, result in results.items():
-        metrics = result["objective"]["metrics"]
-        if metric not in metrics:
-            raise InputError(f"{name} has no metric {metric!r}. Choose --metric from: {', '.join(metrics)}.")
+    if reason := _disagreement(results, metric):
+        advice = f"Choose --metric from: {', '.join(shared)}" if shared else "Give both a metric of one name"
+        raise InputError(f"{reason}, so they cannot be ranked by it. {advice}.")
+    for path, result in results.items():
         if result["diverged"] or any(None in values for values in result["per_episode"].values()):
             raise InputError(
-                f"{name} diverged on {result['diverged']} episode(s), so it has no score to rank. Leave it out."
+                f"{path} diverged on {result['diverged']} episode(s), so it has no score to rank. Leave it out."
             )
-        definitions[metrics[metric]["definition"]], direction = name, direction or metrics[metric]["better"]
-    if len(definitions) > 1:
-        first, second, *_ = definitions.values()
-        raise InputError(
-            f"{first} and {second} define {metric!r} differently, and cannot be ranked by it. Choose a --metric that "
-            "they share."
-        )
-    if direction is None:
+    directions = (result["objective"]["metrics"][metric]["better"] for result in results.values())
+    if not (direction := next(filter(None, directions), None)):
         raise InputError(
             f"No result says which way is better for {metric!r}. Give its learner `directions`, and test again."
         )
     return direction
 
 
-def _configurations(results: dict[str, Result], metric: str) -> list[tuple[list[str], list[Result]]]:
-    """Each row's names, and its result for each seed. Every name stands in one row."""
-    rows: list[tuple[str, list[str], dict[int, Result]]] = []
-    for name, result in results.items():
-        training = [result["training"][key] for key in ("settings", "fingerprint", "steps")]
-        start = (result["training"]["pretraining"] or {}) | {"seconds": None, "hardware": None}
-        model = {key: value for key, value in flatten(result["model"], "model").items() if key not in MAY_CHANGE}
-        configuration = json.dumps(
-            [model, result["network_of"], result["checkpoint"]["choice"], training, start], sort_keys=True
-        )
-        for theirs, names, seeds in rows:
-            # A copy of a run is not another seed, and other scores under the same seed are another row.
-            if theirs == configuration and _same_scores(seeds.setdefault(result["seed"], result), result, metric):
-                names.append(name)
+def _pooled(results: Mapping[str, Result], names: Mapping[str, str], metrics: list[str]) -> list[Entry]:
+    """A copy of a run is not another seed, and other scores under the same seed are another entry."""
+    entries: list[Entry] = []
+    for path, result in results.items():
+        name, facts, seed = names.get(path), facts_of(result), result["seed"]
+        for entry in entries:
+            if (entry.name, entry.facts) == (name, facts) and _same_scores(
+                entry.seeds.setdefault(seed, result), result
+            ):
+                entry.paths.append(path)
                 break
         else:
-            rows.append((configuration, [name], {result["seed"]: result}))
-    return [(names, list(seeds.values())) for _, names, seeds in rows]
+            entries.append(Entry(name, facts, [path], {seed: result}, metrics))
+    return entries
 
 
-def _same_scores(a: Result, b: Result, metric: str) -> bool:
+def _same_scores(a: Result, b: Result) -> bool:
     pairs = (
-        pair for name in (metric, "loss") for pair in zip(a["per_episode"][name], b["per_episode"][name], strict=False)
+        pair for name, values in a["per_episode"].items() for pair in zip(values, b["per_episode"][name], strict=True)
     )
     return all(math.isclose(x, y, rel_tol=1e-3, abs_tol=1e-6) for x, y in pairs)

@@ -7,6 +7,7 @@ from pathlib import Path
 from datamodules import InputError
 from fewshot.reports.results import Result, file_hash, read_result
 from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.runs.sweep import Sweep
 from fewshot.training.checkpoints import read_checkpoint
 
 # After an edit to the data, the run's own protocol is written under the new fingerprint.
@@ -35,6 +36,27 @@ def results_of(path: Path, say: Callable[[str], None]) -> dict[Path, Result]:
     if left := sorted(file.name for file in {*found} - {first, *others}):
         say(f"Left out of {path}, as under other settings or of earlier weights: {', '.join(left)}")
     return {path: results[first]} | {file: results[file] for file in others}
+
+
+def results_of_sweep(
+    sweep: Sweep, every_setting: bool, say: Callable[[str], None], note: Callable[[str], None]
+) -> dict[Path, Result]:
+    """Those of each method's chosen setting, or of all. `note` takes what a table's caption must say of them."""
+    found: dict[Path, Result] = {}
+    for choice in sweep.choices():
+        shown = choice.settings if every_setting or not choice.best else [choice.best]
+        if len(choice.settings) > 1 and choice.best:
+            note(f"{choice}")
+        for setting in shown:
+            if setting.diverged:
+                note(f"{len(setting.diverged)} run(s) of {choice.method} diverged, and are left out: {setting}.")
+            for run in setting.runs:
+                found |= results_of(run, say)
+    if not found:
+        raise InputError(f"No run of {sweep.path} has finished. Resume it with `fewshot fit --run_dir {sweep.path}`.")
+    if waiting := sweep.unfinished():
+        note(f"{len(waiting)} run(s) of the sweep are unfinished, and are left out.")
+    return found
 
 
 def _setting(file: Path, result: Result) -> object:

@@ -4,13 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from pathlib import Path
 from typing import NamedTuple
 
 from datamodules import InputError
 from fewshot.reports.comparison import Entry, rank
+from fewshot.reports.differences import OF_THE_COLUMN, Facts, described, is_major, is_pretrained, telling_keys
 from fewshot.reports.results import Result, in_percent, task_name
+from fewshot.reports.statistics import Interval, decimals
 from fewshot.reports.tabulate import Bold, Heading, Row
+
+PRETRAINED, UNFINISHED, SHORT = "†", "‡", "§"
 
 
 class Column(NamedTuple):
@@ -20,47 +23,63 @@ class Column(NamedTuple):
 
 @dataclass
 class Cell:
-    """One configuration's score in one column.
-
-    Attributes:
-        results: One for each of the entry's names.
-        best: Whether it leads, or is not significantly behind, among the inductive or the transductive ones.
-    """
+    """One experiment's score in one column. It is `short` if another there has more episodes."""
 
     column: Column
     entry: Entry
-    results: list[Result]
     rank: int
-    best: bool
+    short: bool
     label: str = ""
 
     @property
     def transductive(self) -> bool:
-        return self.results[0]["transductive"]
+        return self.entry.first["transductive"]
 
     @property
-    def scale(self) -> int:
-        return 100 if in_percent(self.results[0], self.entry.metric) else 1
+    def pretrained(self) -> bool:
+        return is_pretrained(self.entry.first)
 
-    def __str__(self) -> str:
-        mean, half = (self.scale * value for value in self.entry.score.values())
-        return f"{mean:.2f} ± {half:.2f}" if self.scale > 1 else f"{mean:.4g} ± {half:.2g}"
+    @property
+    def quantity(self) -> str:
+        return f"{self.entry.metric} (%)" if self.scale() > 1 else self.entry.metric
+
+    def scale(self, metric: str | None = None) -> int:
+        return 100 if in_percent(self.entry.first, metric or self.entry.metric) else 1
+
+    def interval(self, value: Interval | None, metric: str | None = None) -> str:
+        if value is None:
+            return ""
+        mean, half = (self.scale(metric) * x for x in value)
+        places = decimals(half, mean)
+        return f"{mean:.{places}f} ± {half:.{places}f}" if half == half else f"{mean:.{places}f}"
+
+    def number(self, value: float | None) -> str:
+        """With the digits of the score."""
+        mean, half = (self.scale() * x for x in self.entry.score)
+        return "" if value is None else f"{self.scale() * value:.{decimals(half, mean)}f}"
+
+    def marked_score(self, after: str = "") -> str:
+        marks = {PRETRAINED: self.pretrained, UNFINISHED: not self.entry.finished, SHORT: self.short}
+        text = self.interval(self.entry.score) + "".join(mark for mark, holds in marks.items() if holds) + after
+        return Bold(text) if self.entry.best else text
 
 
-def cells_of(results: Mapping[str, Result], chosen: Mapping[str, str], metric: str | None) -> list[Cell]:
-    """Ranked within each column, and never across. Both mappings are keyed by path; `chosen` has the user's names."""
+def cells_of(results: Mapping[str, Result], names: Mapping[str, str], metric: str | None) -> list[Cell]:
+    """Ranked within each column, and never across. Both mappings are keyed by path; `names` has the user's."""
     groups: dict[tuple[Column, bool], dict[str, Result]] = defaultdict(dict)
     titles = _titles(results)
     for path, result in results.items():
         groups[Column(titles[result["data"]["fingerprint"]], task_name(result)), result["transductive"]][path] = result
     cells = []
     for (column, _), group in groups.items():
-        entries = rank(group, metric)
-        for place, entry in enumerate(entries):
-            cells.append(Cell(column, entry, [group[name] for name in entry.names], place, entry.ties_with(entries[0])))
-    _label(cells, chosen)
+        entries = rank(group, names, metric)
+        first, most = entries[0].first, max(entry.episodes for entry in entries)
+        if len({result["queries"] for result in results.values()} - {None}) > 1 and first["queries"]:
+            column = Column(column.data, f"{column.task}, {first['queries']}-query")
+        cells += [Cell(column, entry, place, entry.episodes < most) for place, entry in enumerate(entries)]
+    _label(cells)
     order = {path: i for i, path in enumerate(results)}
-    return sorted(cells, key=lambda cell: order[cell.entry.names[0]])
+    return sorted(cells, key=lambda cell: order[cell.entry.paths[0]])
 
 
 def _titles(results: Mapping[str, Result]) -> dict[str, str]:
@@ -79,24 +98,35 @@ def _titles(results: Mapping[str, Result]) -> dict[str, str]:
     return short if len(set(short.values())) == len(short) else long
 
 
-def _label(cells: list[Cell], chosen: Mapping[str, str]) -> None:
-    """The user's name or the method's, made longer only where two cells of a column would share it."""
+def _label(cells: list[Cell]) -> None:
+    """The user's name or else the method's, followed by what differs among the experiments that go by it."""
+    namesakes = defaultdict(list)
+    for cell in cells:
+        namesakes[cell.entry.name or cell.entry.method].append(cell)
+    for name, own in namesakes.items():
+        networks = {cell.entry.facts.get("model.network") for cell in own}
+        for data in {cell.column.data for cell in own}:
+            here = [cell for cell in own if cell.column.data == data]
+            keys = telling_keys(_compared_facts(here))
+            keys = list(dict.fromkeys(["model.network", *keys])) if len(networks) > 1 else keys
+            for cell in here:
+                details = described(cell.entry.facts, keys)
+                cell.label = f"{name} ({details})" if details else name
+    counts = Counter((cell.label, cell.column, cell.transductive) for cell in cells)
+    for cell in cells:
+        if counts[cell.label, cell.column, cell.transductive] > 1:
+            cell.label += f" ({cell.entry.paths[0]})"
 
-    def label(cell: Cell, detail: int) -> str:
-        path, method = cell.entry.names[0], cell.entry.method
-        run = Path(path).parent.parent if Path(path).parent.name == "results" else Path(path)
-        name = next((chosen[path] for path in cell.entry.names if path in chosen), None)
-        if name:
-            return (name, f"{name}, {method}", f"{name} ({path})")[detail]
-        return (method, f"{method} ({run.name})", f"{method} ({path})")[detail]
 
-    unsettled = cells
-    for detail in range(3):
-        for cell in unsettled:
-            cell.label = label(cell, detail)
-        counts = Counter((cell.label, cell.column) for cell in cells)
-        shared = {label for (label, _), count in counts.items() if count > 1}
-        unsettled = [cell for cell in cells if cell.label in shared]
+def _compared_facts(cells: list[Cell]) -> list[Facts]:
+    """In one column every difference counts. Across columns, a user's name joins all but the major ones."""
+    columns = {cell.column for cell in cells}
+    varying = {key for x in columns for key in telling_keys([cell.entry.facts for cell in cells if cell.column == x])}
+
+    def counts(key: str) -> bool:
+        return key in varying or (key not in OF_THE_COLUMN and (is_major(key) or not cells[0].entry.name))
+
+    return [{key: value for key, value in cell.entry.facts.items() if counts(key)} for cell in cells]
 
 
 def columns_of(cells: list[Cell]) -> list[Column]:
@@ -104,7 +134,7 @@ def columns_of(cells: list[Cell]) -> list[Column]:
     sources = list(dict.fromkeys(cell.column.data for cell in cells))
 
     def place(cell: Cell) -> tuple[object, ...]:
-        result = cell.results[0]
+        result = cell.entry.first
         sizes = (n if isinstance(n, list) else [n or 0] for n in (result["ways"], result["shots"]))
         return sources.index(cell.column.data), result["query_imbalance"] or 0, *sizes
 
@@ -120,15 +150,7 @@ def table(cells: list[Cell]) -> tuple[Row, list[Row]]:
             rows.append(Heading(["Transductive" if transductive else "Inductive"]))
         lines: dict[str, dict[Column, str]] = defaultdict(dict)
         for cell in (cell for cell in cells if cell.transductive == transductive):
-            lines[cell.label][cell.column] = Bold(cell) if cell.best else str(cell)
+            before = cell.number(cell.entry.before)
+            lines[cell.label][cell.column] = cell.marked_score(before and f" ({before})")
         rows += [[label, *(line.get(column, "") for column in columns)] for label, line in lines.items()]
     return ["Method", *(f"{column.data}\n{column.task}" for column in columns)], rows
-
-
-def caption(cells: list[Cell]) -> str:
-    metrics = dict.fromkeys(cell.entry.metric + " (%)" * (cell.scale > 1) for cell in cells)
-    seeds = sorted({len(cell.entry.scores) for cell in cells})
-    return (
-        f"Mean {' or '.join(metrics)} of {' or '.join(map(str, seeds))} seed(s), with 95% intervals over episodes. "
-        "Bold: the best, and whatever is not significantly worse."
-    )

@@ -28,10 +28,6 @@ def _wrapped(name: str, width: int = 36) -> str:
     return textwrap.fill(name, width, max_lines=3, placeholder="…").replace("$", r"\$")
 
 
-def _quantity(cell: Cell) -> str:
-    return cell.entry.metric + " (%)" * (cell.scale > 1)
-
-
 def _name(cell: Cell) -> str:
     return cell.label + " (transductive)" * cell.transductive
 
@@ -48,12 +44,12 @@ def rankings(cells: list[Cell]) -> Figure:
         for y, cell in enumerate(own):
             for axes, value, colour in ((scores, cell.entry.score, 0), (differences, cell.entry.difference, 1)):
                 if value:
-                    mean, half = cell.scale * value["mean"], cell.scale * value["ci95"]
+                    mean, half = cell.scale() * value.mean, cell.scale() * value.half_width
                     axes.errorbar(mean, y, xerr=half, fmt="os"[cell.transductive], color=COLOURS[colour], capsize=3)
             if len(seeds := cell.entry.scores.mean(1)) > 1:
-                scores.plot(cell.scale * seeds, [y + 0.25] * len(seeds), "|", color="0.4")
+                scores.plot(cell.scale() * seeds, [y + 0.25] * len(seeds), "|", color="0.4")
         scores.set_yticks(range(len(own)), [_wrapped(_name(cell)) for cell in own])
-        scores.set(xlabel=_quantity(own[0]), ylim=(len(own) - 0.5, -0.5), title=_wrapped(", ".join(column), 40))
+        scores.set(xlabel=own[0].quantity, ylim=(len(own) - 0.5, -0.5), title=_wrapped(", ".join(column), 40))
         differences.axvline(0, color="0.6", linewidth=1)
         both = 0 < (inductive := sum(not cell.transductive for cell in own)) < len(own)
         differences.set_xlabel("paired difference from the best" + " of its kind" * both)
@@ -67,10 +63,12 @@ def rankings(cells: list[Cell]) -> Figure:
 def against_shots(cells: list[Cell]) -> Figure | None:
     """A panel for each data set and number of ways that was tested at several shots."""
     panels: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
-    for cell in (cell for cell in cells if isinstance(cell.results[0]["shots"], int)):
-        result, (mean, half) = cell.results[0], cell.entry.score.values()
+    for cell in (cell for cell in cells if isinstance(cell.entry.first["shots"], int)):
+        result, (mean, half) = cell.entry.first, cell.entry.score
         title = f"{cell.column.data}, {task_name(result | {'shots': 'K'})}"
-        panels[title, _quantity(cell)][_name(cell)].append(Point(result["shots"], cell.scale * mean, cell.scale * half))
+        panels[title, cell.quantity][_name(cell)].append(
+            Point(result["shots"], cell.scale() * mean, cell.scale() * half)
+        )
     swept = {key: curves for key, curves in panels.items() if len(_places(curves.values())) > 1}
     if not swept:
         return None
@@ -86,10 +84,10 @@ def against_steps(cells: list[Cell]) -> Figure | None:
     """A panel for each column in which a method takes steps."""
     panels: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(dict)
     for cell in sorted(cells, key=lambda cell: columns_of(cells).index(cell.column)):
-        if len(steps := cell.results[0]["curve"]["steps"]) > 1:
-            curves = np.array([result["curve"][cell.entry.metric] for result in cell.results], dtype=float)
-            points = list(map(Point, steps, cell.scale * curves.mean(0)))
-            panels[", ".join(cell.column), _quantity(cell)][_name(cell)] = points
+        if len(steps := cell.entry.first["curve"]["steps"]) > 1:
+            curves = np.array([result["curve"][cell.entry.metric] for result in cell.entry.seeds.values()], dtype=float)
+            points = list(map(Point, steps, cell.scale() * curves.mean(0)))
+            panels[", ".join(cell.column), cell.quantity][_name(cell)] = points
     return _curves(panels, "adaptation step", cells) if panels else None
 
 

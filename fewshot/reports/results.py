@@ -9,7 +9,7 @@ from typing import Any
 from datamodules import InputError
 from fewshot.recipes.building import flatten
 from fewshot.recipes.migrations import added_arguments, migrated
-from fewshot.training.scores import STANDARD
+from fewshot.training.scores import STANDARD, UNCHECKED
 
 RESULT_FORMAT = 3
 _FRACTIONS = {"accuracy", "f1", "miou"}
@@ -74,6 +74,23 @@ def in_percent(result: Result, metric: str) -> bool:
     return metric in _FRACTIONS and result["objective"]["metrics"][metric]["definition"] == STANDARD
 
 
+def before_adapting(result: Result, metric: str) -> float | None:
+    """The mean score before the first step. RL²'s curve is a running total, which has no such point."""
+    curve, objective = result["curve"], result["objective"]
+    is_total = objective["name"] == "reinforcement" and objective["metrics"][metric]["definition"] != STANDARD
+    return curve[metric][0] if len(curve["steps"]) > 1 and not is_total else None
+
+
+def with_mse(result: Result) -> Result:
+    """The standard regression loss under the name `mse` too, by which a method with another loss would report it."""
+    metrics = result["objective"]["metrics"]
+    if result["objective"]["name"] == "regression" and metrics["loss"]["definition"] == STANDARD:
+        metrics.setdefault("mse", {"better": "min", "definition": f"the loss, {UNCHECKED}"})
+        for part in (result["per_episode"], result["curve"]):
+            part.setdefault("mse", part["loss"])
+    return result
+
+
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -108,11 +125,16 @@ def headline(result: Result) -> str:
             scores = f"{name} {shown(mean, 100, '.2f')}% ± {shown(half, 100, '.2f')}, {scores}"
         else:
             scores = f"{name} {shown(mean)} ± {shown(half, digits='.2g')}, {scores}"
+    monitor = result["objective"]["monitor"]
+    if (before := before_adapting(result, monitor)) is not None:
+        score = f"{shown(before, 100, '.2f')}%" if in_percent(result, monitor) else shown(before)
+        scores += f"\nbefore adapting: {monitor} {score}"
+    unfinished = "" if result["training"]["finished"] else " of an UNFINISHED run"
     source = f" from {count} {'classes' if classifies else 'tasks'}" if (count := result["data"].get("classes")) else ""
     return (
         f"{method_name(result)}, {task_name(result)}, {queries}"
         f"{'TRANSDUCTIVE' if result['transductive'] else 'inductive'}{adapting}, "
-        f"weights of step {result['checkpoint']['step']}\n"
+        f"weights of step {result['checkpoint']['step']}{unfinished}\n"
         f"{scores}\n95% intervals over {result['episodes']} {result['split']} episodes{source}"
         + (f", of which {result['diverged']} diverged" if result["diverged"] else "")
     )

@@ -58,6 +58,7 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
     (trainer.validate if split == "val" else trainer.test)(learner, data, verbose=False)
     if trainer.strategy.reduce_boolean_decision(trainer.strategy.broadcast(run.sha256) != run.sha256, all=False):
         raise InputError("The processes read different checkpoints, because `fit` was writing one. Run this again.")
+    run.require_own_weights(learner)
     assert learner.scores is not None
     classes = getattr(data.tasks(split), "classes", None)
     return {

@@ -3,9 +3,15 @@
 import codecs
 import csv
 import re
+import shutil
+import subprocess
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
+
+from datamodules.errors import InputError
 
 Row = Sequence[object]
 
@@ -23,9 +29,32 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
     "–": "--",
+    "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
+    "§": r"$^\S$",
+    "²": r"$^2$",
+    '"': "''",
     **{letter: f"$\\{name}$" for letter, name in zip("αβγλθτ", _GREEK, strict=True)},
     "\n": " ",
 }
+
+_FLOAT = r"""\begin{table}[tbp]
+\centering
+\caption{%(caption)s}
+\label{tab:%(label)s}
+\smallskip
+\sbox0{\small\setlength{\tabcolsep}{4pt}%%
+%(tabular)s\end{tabular}}
+\ifdim\wd0>\linewidth\ifdefined\resizebox\resizebox{\linewidth}{!}{\usebox0}\else\makebox[\linewidth]{\usebox0}\fi
+\else\usebox0\fi
+\end{table}
+"""
+_DOCUMENT = r"""\documentclass{article}
+\usepackage{booktabs,graphicx}
+\pagestyle{empty}
+\begin{document}
+%s\end{document}
+"""
 
 
 class Bold(str):
@@ -53,7 +82,7 @@ def write_csv(file: BinaryIO, header: Row, rows: Iterable[Row]) -> int:
     return count
 
 
-def markdown(header: Row, rows: Iterable[Row]) -> str:
+def markdown(header: Row, rows: Iterable[Row], caption: str = "") -> str:
     def text(cell: object) -> str:
         plain = re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", str(cell)).replace("\n", " ")
         return f"**{plain}**" if isinstance(cell, Bold) else plain
@@ -62,14 +91,18 @@ def markdown(header: Row, rows: Iterable[Row]) -> str:
         cells = [f"*{text(row[0])}*", *[""] * (len(header) - 1)] if isinstance(row, Heading) else map(text, row)
         return f"| {' | '.join(cells)} |\n"
 
-    return line(header) + f"|{'---|' * len(header)}\n" + "".join(map(line, rows))
+    below = f"\n{text(caption)}\n" if caption else ""
+    return line(header) + f"|{'---|' * len(header)}\n" + "".join(map(line, rows)) + below
 
 
-def latex(header: Row, rows: Iterable[Row], alignment: str = "l") -> str:
-    """For the booktabs package. A heading of two lines has its first above all the neighbours that share it."""
+def latex(header: Row, rows: Iterable[Row], caption: str, label: str) -> str:
+    """A float that needs only the booktabs package, and shrinks to the line's width if it has graphicx.
+
+    A heading of two lines has its first above all the neighbours that share it.
+    """
 
     def text(cell: object) -> str:
-        plain = str(cell).translate(str.maketrans(_LATEX))
+        plain = re.sub(r"(?<![\w.-])-(?=\d)", "$-$", str(cell).translate(str.maketrans(_LATEX)))
         return f"\\textbf{{{plain}}}" if isinstance(cell, Bold) else plain
 
     def line(row: Row) -> str:
@@ -86,5 +119,22 @@ def latex(header: Row, rows: Iterable[Row], alignment: str = "l") -> str:
         column += width
     top = f"{' & '.join(spans)} \\\\\n{rules}\n" * any(above)
     body = "\\midrule\n" + "".join(map(line, rows)).removeprefix("\\midrule\n")
-    columns = "l" + alignment * (len(header) - 1)
-    return f"\\begin{{tabular}}{{{columns}}}\n\\toprule\n{top}{line(below)}{body}\\bottomrule\n\\end{{tabular}}\n"
+    tabular = f"\\begin{{tabular}}{{l{'c' * (len(header) - 1)}}}\n\\toprule\n{top}{line(below)}{body}\\bottomrule\n"
+    return _FLOAT % {
+        "caption": text(caption),
+        "label": re.sub(r"[^\w-]", "-", label, flags=re.ASCII),
+        "tabular": tabular,
+    }
+
+
+def compiled(table: str) -> bytes:
+    """A PDF of one LaTeX table on a page."""
+    if not (program := shutil.which("pdflatex")):
+        raise InputError("A .pdf table needs pdflatex. Install TeX, or write a .tex file.")
+    with TemporaryDirectory() as folder:
+        Path(folder, "table.tex").write_text(_DOCUMENT % table, "utf-8", "replace")
+        line = [program, "-no-shell-escape", "-halt-on-error", "-interaction=nonstopmode", "table.tex"]
+        if (done := subprocess.run(line, cwd=folder, capture_output=True, text=True, errors="replace")).returncode:
+            cause = done.stdout.partition("\n!")[2][:200].strip()
+            raise InputError(f"pdflatex cannot set the table: {cause} Write a .tex file for another engine.")
+        return Path(folder, "table.pdf").read_bytes()

@@ -181,15 +181,14 @@ class Run:
         seed_everything(self.settings["seed_everything"], verbose=False)
         with WeightBudget():
             learner = build(self.settings["model"])
-        fingerprint = self.data.tasks("train").fingerprint
         if self.stored:
-            if (record := self._record(self.stored)).fingerprint != fingerprint:
+            if not (record := self._record(self.stored)).is_of(self.data):
                 raise InputError(f"The data has changed since {self.folder.path} began on it. Use another --run_dir.")
             learner.on_load_checkpoint(self.stored)
             return learner, record
         if source := self.settings["init_from"]:
             self.say(f"Starting from {source}. {init_from(learner, source)}")
-        return learner, RunRecord(fingerprint)
+        return learner, RunRecord(self.data.tasks("train").fingerprint)
 
     def _trainer_options(self, step: int) -> dict[str, Any]:
         options = self.settings["trainer"]
@@ -233,8 +232,8 @@ class Run:
         if not self.stored:
             refuse_idle(learner, data, self._chosen())
         if "val" in data.splits("fit"):
-            learner.history.seen.refuse(data, "val")
             record.validated_on = Seen.of(data, "val").examples if data.splitter else []
+            record.validation = data.tasks("val").fingerprint
         learner.check(data, "fit")
 
     def _chosen(self) -> list[str]:

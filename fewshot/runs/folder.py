@@ -1,9 +1,9 @@
 """A run folder, and the rules for starting or resuming the run in it."""
 
 import re
-import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -123,11 +123,15 @@ class RunFolder:
             raise InputError(f"{self.last} is missing. Copy best.ckpt there to resume from it.")
 
     def clear(self) -> None:
-        """Delete the run's own files."""
+        """Put the run's own files out of the way, in a folder that the user may delete."""
         with self.locked():
-            for folder in (self.last.parent, self.tensorboard, self.results):
-                shutil.rmtree(folder, ignore_errors=True)
-            self.config_file.unlink()
+            kept = next(path for number in count(1) if not (path := self.path / f"replaced-{number}").exists())
+            kept.mkdir()
+            outputs = (path for path in self.results.glob("*") if path.name.startswith(("test", "validate")))
+            for path in (self.config_file, self.last.parent, self.tensorboard, *outputs):
+                if path.exists():
+                    (kept / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
+                    path.rename(kept / path.relative_to(self.path))
 
     def _check_unused(self, saved: bool) -> None:
         """A start that failed before its first checkpoint has nothing to lose. Any other file here is the user's."""
@@ -137,7 +141,11 @@ class RunFolder:
             )
         started = self.last.parent.is_dir() and self.config_file.is_file()  # A copied config.yaml has the header too.
         ours = started and self.config_file.read_bytes().startswith(_HEADER)
-        for path in (*self.results.glob("*"), *([] if ours else self.path.glob("config.yaml"))):
+        for path in (
+            *self.results.glob("test*"),
+            *self.results.glob("validate*"),
+            *([] if ours else self.path.glob("config.yaml")),
+        ):
             raise InputError(f"{path} is not a run's, and one here could write over it. Use another --run_dir.")
 
     @contextmanager

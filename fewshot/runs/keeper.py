@@ -85,6 +85,7 @@ class RunKeeper(Checkpoint):
         best = max(map(merit, self.record.validations), default=(-math.inf, -math.inf))
         self.record.validations.append(latest)
         if merit(latest) > best:
+            self.record.monitor, self.record.direction = monitor, directions[monitor]
             self._save(trainer, self.folder.best)
 
     def on_train_end(self, trainer: Any, learner: Any) -> None:

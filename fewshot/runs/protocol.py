@@ -1,7 +1,9 @@
 """The learner and data of one evaluation of a stored run."""
 
 import copy
-from collections.abc import Collection
+import json
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,9 +56,10 @@ def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[st
         _take_other_source(run, protocol, split, typed)
     elif not learner.history.seen.examples:
         _refuse_renaming(run, protocol.data, learner.history.seen)
-    learner.history.seen.refuse(protocol.data, split)
+    learner.check(protocol.data, "validate" if split == "val" else "test")
     if (
         split == "test"
+        and not protocol.data.splits_share_classes
         and isinstance(tasks := protocol.data.tasks(split), ClassTasks)
         and run.validated.by_content(tasks)
     ):
@@ -64,11 +67,21 @@ def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[st
             "Some of these test classes chose the run's checkpoint in validation, so a score would leak. Keep the "
             "classes, their names and the split that it was trained with."
         )
-    learner.check(protocol.data, "validate" if split == "val" else "test")
     _refuse_options_without_effect(run, protocol, split, typed)
     if run.lender:
         protocol.changes = {"model": (run.lender, type(learner).__name__)} | changes
     return protocol
+
+
+def share_features(protocols: Sequence[Protocol], split: Split) -> None:
+    """Have those that embed the same inputs by the same network do so once between them."""
+    shared: dict[str, dict[str, Any]] = defaultdict(dict)
+    for protocol in protocols:
+        model = protocol.settings["model"]
+        # A user's method may make its embedding depend on any of its options.
+        embedding = model["init_args"]["network"] if model["class_path"].startswith("fewshot.") else model
+        key = [embedding, protocol.data.tasks(split).fingerprint, protocol.settings["trainer"]["precision"]]
+        protocol.learner.known_features = shared[json.dumps(key, sort_keys=True)]
 
 
 def _root(settings: Config) -> Path | None:

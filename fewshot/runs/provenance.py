@@ -9,6 +9,9 @@ from pathlib import Path
 import torch
 from lightning import Trainer
 
+from datamodules import TaskStream
+from fewshot.training.leaks import Seen
+
 
 @dataclass
 class RunRecord:
@@ -20,6 +23,8 @@ class RunRecord:
         first_loss: The untrained learner's, on the first training episode.
         diverged: Whether it ended on weights that are of no use.
         validated_on: The contents of the classes that chose its best checkpoint, where a new name could move them.
+        validation: The fingerprint of the validation split.
+        monitor: The metric that chose its best checkpoint, with the `direction` that is better.
     """
 
     fingerprint: str
@@ -31,6 +36,17 @@ class RunRecord:
     first_loss: float | None = None
     diverged: bool = False
     validated_on: list[str] = field(default_factory=list)
+    validation: str | None = None
+    monitor: str | None = None
+    direction: str | None = None
+
+    def is_of(self, data: TaskStream) -> bool:
+        """Whether the run trained on this data and, if it has validated, on its validation classes."""
+        if self.fingerprint != data.tasks("train").fingerprint:
+            return False
+        if self.validation:
+            return self.validation == data.tasks("val").fingerprint
+        return not self.validated_on or sorted(self.validated_on) == sorted(Seen.of(data, "val").examples)
 
     def note_hardware(self, trainer: Trainer) -> None:
         """`seconds` is of every job that the run took, so each kind of machine is named."""

@@ -3,8 +3,11 @@
 import os
 import signal
 import subprocess
+import threading
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 
 import torch
@@ -26,15 +29,29 @@ class Interrupted(Exception):
 class StopRequest:
     """A handler must not save: it may run in mid-step, while a task's weights stand in for the real ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
         self.received: set[int] = set()
+        self._on_signal = on_signal
 
     def listen(self, *signals: int) -> None:
-        for number in signals:
+        """Only the main thread can."""
+        for number in signals if threading.current_thread() is threading.main_thread() else ():
             signal.signal(number, self._note)
+
+    @contextmanager
+    def listening(self, *signals: int) -> Iterator[None]:
+        before = {number: signal.getsignal(number) for number in signals}
+        self.listen(*signals)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                if signal.getsignal(number) != handler:
+                    signal.signal(number, handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received.add(number)
+        self._on_signal()
 
 
 def requeue_slurm_job() -> None:
@@ -43,7 +60,10 @@ def requeue_slurm_job() -> None:
         # The last task of an array has the array's own id, which alone would name all of its tasks.
         if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
             job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-        subprocess.run(["scontrol", "requeue", job], check=False)
+        try:
+            subprocess.run(["scontrol", "requeue", job], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            warnings.warn(f"The run is saved, but the job was not requeued ({error}). Submit it again.", stacklevel=1)
 
 
 class Ballot:

@@ -6,13 +6,14 @@ from contextlib import suppress
 from math import ceil
 from pathlib import Path
 
-from datamodules import EpisodicDataModule, InputError
+from datamodules import EpisodicDataModule, InputError, Split, TaskStream
 from datamodules.errors import require_at_least
 from datamodules.storage.digests import digest_of
 from fewshot import presets
 from fewshot.recipes.building import assign, flatten
 from fewshot.recipes.recording import constructor_parameters
 from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences
+from fewshot.runs.provenance import RunRecord
 from fewshot.training.checkpoints import read_checkpoint
 
 _EXECUTION = ("accelerator", "precision", "deterministic", "benchmark", "enable_progress_bar", "max_time")
@@ -83,13 +84,15 @@ def stage_settings(settings: Config) -> Config:
     )
 
 
-def stage_folder(beside: Path, settings: Config, fingerprint: str) -> RunFolder:
+def stage_folder(beside: Path, settings: Config, data: TaskStream) -> RunFolder:
     """A run in `beside` that is named after the stage's preset and has its settings and data, or else a new place."""
     for folder in map(RunFolder, sorted(beside.glob(f"{settings['preset']}*"))):
         with suppress(InputError, KeyError):
             same = not differences(folder.read_config(), settings)
-            if same and read_checkpoint(folder.last)["fewshot"]["run"]["fingerprint"] == fingerprint:
+            if same and RunRecord(**read_checkpoint(folder.last)["fewshot"]["run"]).is_of(data):
                 return folder
     lasting = {key: value for key, value in flatten(settings).items() if key not in MAY_CHANGE}
-    digest = digest_of(json.dumps([lasting, fingerprint], sort_keys=True).encode())
+    splits: list[Split] = ["train"] if settings["trainer"]["limit_val_batches"] == 0 else ["train", "val"]
+    fingerprints = [data.tasks(split).fingerprint for split in splits]
+    digest = digest_of(json.dumps([lasting, *fingerprints], sort_keys=True).encode())
     return RunFolder(beside / f"{settings['preset']}-{digest[:8]}")

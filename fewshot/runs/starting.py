@@ -1,7 +1,9 @@
 """Starting a learner's network from another run, a checkpoint or a state dict."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,9 +11,12 @@ import torch
 from torch import Tensor
 
 from datamodules import InputError
+from datamodules.storage.digests import digest_of
 from fewshot.learners.learner import Learner
+from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import class_path
 from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.runs.folder import MAY_CHANGE, RunFolder
 from fewshot.training.checkpoints import read_checkpoint
 from fewshot.training.leaks import Seen
 
@@ -71,16 +76,34 @@ def init_from(learner: Learner, source: str | Path | Mapping[str, Any]) -> Match
         record = stored["fewshot"]
         learner.history.seen.add(Seen(**record["seen"]))
         run, earlier = record.get("run", {}), record.get("pretraining") or {}
+        learner.history.seen.add(Seen(validated=run.get("validated_on", [])))
         learner.history.pretraining = {
             "method": str(record["model"]["class_path"]).rpartition(".")[2],
             "steps": stored["global_step"],
             "seconds": run.get("seconds") and run["seconds"] + (earlier.get("seconds") or 0),
             "hardware": run.get("hardware"),
+            "source": _origin(stored, source),
         }
     else:
-        learner.history.pretraining = {"method": "a state dict", "steps": None, "seconds": None}
+        digest = digest_of(*(own[key].detach().cpu().flatten().view(torch.uint8).numpy().tobytes() for key in places))
+        learner.history.pretraining = {"method": "a state dict", "steps": None, "seconds": None, "source": digest}
     used = set(places.values())
     return Matched(list(places), [key for key in own if key not in places], [key for key in tensors if key not in used])
+
+
+def _origin(checkpoint: Mapping[str, Any], source: object) -> str:
+    """A digest of how a run was trained, less its seed, so that runs which start from its seeds count as seeds too."""
+    record, settings = checkpoint["fewshot"], dict[str, Any]()
+    run = record.get("run", {})
+    if isinstance(source, str | Path):
+        with suppress(InputError):
+            settings = flatten(RunFolder(find_checkpoint(source).resolve().parents[1]).read_config())
+    settings |= flatten(record["model"], "model")
+    lasting = {key: x for key, x in settings.items() if key not in {*MAY_CHANGE, "seed_everything", "init_from"}}
+    # A folder stands for whichever step validated best.
+    step = None if isinstance(source, str | Path) and Path(source).is_dir() else checkpoint["global_step"]
+    earlier = (record.get("pretraining") or {}).get("source")
+    return digest_of(json.dumps([lasting, run.get("fingerprint"), step, earlier], sort_keys=True, default=str).encode())
 
 
 def _read(path: Path) -> Mapping[str, Any]:

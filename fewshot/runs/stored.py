@@ -40,7 +40,7 @@ class StoredRun:
             raise InputError(f"{file} was not written by `fewshot fit`. Use fewshot.load and a Trainer of your own.")
         check_stored(record["model"], trust)
         check_stored(self.config["data"], trust)
-        self.validated = Seen(examples=record["run"].get("validated_on", []))
+        self.validated = Seen(examples=[*record["run"].get("validated_on", []), *record["seen"].get("validated", [])])
         self.last = self.checkpoint
         with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
             self.last = read_checkpoint(self.folder.last)
@@ -105,3 +105,13 @@ class StoredRun:
                 f"the weight {name}. Train it, with `fewshot fit --init_from {self.folder.path}`."
             )
         return learner
+
+    def require_own_weights(self, learner: Learner) -> None:
+        """A result records this checkpoint's checksum, and a callback or a plugin could have loaded other weights."""
+        stored = self.checkpoint["state_dict"]
+        for name, weight in learner.state_dict().items():
+            if name in stored and not weight.cpu().equal(stored[name].to(weight.dtype)):
+                raise InputError(
+                    f"The weight {name} changed during the evaluation, so the score is not of {self.folder.path}. "
+                    "Leave out any callback that loads or updates weights."
+                )

@@ -10,7 +10,9 @@ import numpy as np
 
 from datamodules import ClassTasks, InputError, Split, TaskStream
 from datamodules.storage.digests import digest_of
+from datamodules.storage.items import Ids
 from datamodules.storage.names import composed
+from fewshot.training import likeness
 
 # A class is known by a few of its examples. Fewer than three could match by chance, in a table of few values.
 _SAMPLED, _FEWEST = 7, 3
@@ -23,31 +25,53 @@ class Seen:
     Attributes:
         names: Class names, under digests of their source: its contents, and its place, which outlasts an edit.
         examples: For each class, the checksums of a few examples, as one string.
+        looks: For each class of images, the perceptual hashes of a few, likewise.
+        validated: The same as `examples`, for the classes that chose the checkpoint which the weights started from.
     """
 
     names: dict[str, list[str]] = field(default_factory=dict)
     examples: list[str] = field(default_factory=list)
+    looks: list[str] = field(default_factory=list)
+    validated: list[str] = field(default_factory=list)
 
     def add(self, other: "Seen") -> None:
         for source, names in other.names.items():
             self.names[source] = sorted({*names, *self.names.get(source, ())})
         self.examples = sorted({*self.examples, *other.examples})
+        self.looks = sorted({*self.looks, *other.looks})
+        self.validated = sorted({*self.validated, *other.validated})
 
     @classmethod
     def of(cls, data: TaskStream, split: Split = "train") -> "Seen":
         if not isinstance(tasks := data.tasks(split), ClassTasks):
             return cls()
-        samples = (rows[np.linspace(0, len(rows) - 1, _SAMPLED, dtype=int)] for rows in tasks.classes.values())
+        samples = [
+            np.unique(rows[np.linspace(0, len(rows) - 1, _SAMPLED, dtype=int)]) for rows in tasks.classes.values()
+        ]
         own = _distinctive([set(tasks.items.checksums(rows) or ()) for rows in samples])
         examples = [" ".join(f"{x:x}" for x in sorted(sums)) for sums in own if len(sums) >= _FEWEST]
-        return cls({source: list(tasks.classes) for source in _sources(data, tasks)}, examples)
+        return cls({source: list(tasks.classes) for source in _sources(data, tasks)}, examples, _looks(tasks, samples))
 
     def named(self, name: str) -> bool:
         """Whether a training class of any source had this name."""
         return any(composed(name) in map(composed, names) for names in self.names.values())
 
     def by_content(self, tasks: ClassTasks) -> set[str]:
-        """The classes that hold most of what is known of a training class."""
+        """The classes that hold most of what is known of a training class, exactly or to the eye."""
+        return self._by_checksums(tasks) | self._by_looks(tasks)
+
+    def _by_looks(self, tasks: ClassTasks) -> set[str]:
+        if not (self.looks and tasks.classes and likeness.has_pixels(tasks.items)):
+            return set()
+        names, known = list(tasks.classes), list(map(likeness.from_text, self.looks))
+        holders = np.repeat(range(len(names)), list(map(len, tasks.classes.values())))
+        present = likeness.hashes(tasks.items, np.concatenate(list(tasks.classes.values())))
+        ours, theirs = likeness.within(likeness.SAME_WITHIN, np.concatenate(known), present)
+        owners = np.repeat(range(len(known)), list(map(len, known)))
+        votes = Counter((owners[sample], holder) for sample, holder in set(zip(ours, holders[theirs], strict=True)))
+        return {names[holder] for (owner, holder), count in votes.items() if 2 * count > len(known[owner])}
+
+    def _by_checksums(self, tasks: ClassTasks) -> set[str]:
         if not self.examples:
             return set()
         own = _distinctive([set(tasks.items.checksums(rows) or ()) for rows in tasks.classes.values()])
@@ -85,6 +109,18 @@ class LeakError(InputError):
 def _sources(data: TaskStream, tasks: ClassTasks) -> list[str]:
     root = getattr(data, "root", None)
     return [source for source in (tasks.digest, root and digest_of(os.fsencode(Path(root).resolve()))) if source]
+
+
+def _looks(tasks: ClassTasks, samples: list[Ids]) -> list[str]:
+    """Less the images that resemble another class's, as all do that a fixed camera takes of one scene."""
+    if not (samples and likeness.has_pixels(tasks.items)):
+        return []
+    hashes = likeness.hashes(tasks.items, np.concatenate(samples))
+    owners = np.repeat(range(len(samples)), list(map(len, samples)))
+    first, second = likeness.within(3 * likeness.SAME_WITHIN // 2, hashes, hashes)
+    owners[first[owners[first] != owners[second]]] = -1
+    own = (hashes[owners == owner] for owner in range(len(samples)))
+    return [likeness.as_text(part) for part in own if len(part) >= _FEWEST]
 
 
 def _distinctive(classes: list[set[int]]) -> list[set[int]]:

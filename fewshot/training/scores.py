@@ -13,6 +13,8 @@ from datamodules import InputError
 
 #: The definition of a metric that is the built-in objective's.
 STANDARD = "standard"
+#: Ends the definition of a metric of predictions that have a shape of their own, such as means with variances.
+UNCHECKED = "of its own outputs"
 # A metric stands beside these in a result file or a log.
 _RESERVED = {
     *("format", "method", "preset", "model", "split", "episodes", "ways", "shots", "queries", "transductive", "data"),
