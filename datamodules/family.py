@@ -34,6 +34,9 @@ class TaskFamily(TaskStream):
         epochs: How many training steps in a row take the same tasks and rollouts, as PPO's epochs do.
     """
 
+    #: How many environments may be open at once, if there is a limit.
+    most_open: int | None = None
+
     def __init__(self, *, rollouts: int = 20, epochs: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         require_at_least(1, rollouts=rollouts, epochs=epochs)
@@ -74,14 +77,16 @@ class TaskFamily(TaskStream):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest_of(ascii((self.definition(), tuple(self.spaces), self.horizon)).encode())
+        return digest_of(ascii((self.definition(), self.spaces[:3], self.horizon)).encode())
 
-    def tasks(self, split: Split) -> "TaskFamily":
+    def tasks(self, split: Split) -> Any:
         """All splits are one distribution, under other random streams."""
         return self
 
     def dimensions(self) -> PolicyDimensions:
-        return PolicyDimensions((self.spaces.observations,), self.spaces.actions, self.spaces.discrete)
+        return PolicyDimensions(
+            self.spaces.image or (self.spaces.observations,), self.spaces.actions, self.spaces.discrete
+        )
 
     def preprocessing(self) -> dict[str, Any]:
         return {"kind": "environment", "rollouts": self.rollouts, **self.spaces._asdict()}

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the tests with every dependency at its lower bound, in .venv-oldest. Arguments go to pytest.
+# Run the tests with every dependency and extra at its lower bound, in .venv-oldest. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv="${VENV:-.venv-oldest}"
@@ -8,7 +8,8 @@ venv="${VENV:-.venv-oldest}"
 import re, tomllib
 
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
-for requirement in project["dependencies"] + project["optional-dependencies"]["onnx"]:
+extras = project["optional-dependencies"]
+for requirement in project["dependencies"] + extras["onnx"] + extras["gymnasium"] + extras["text"]:
     print("{}=={}".format(*re.match(r"([\w-]+).*?>=([\w.]+)", requirement).groups()))
 print("protobuf<6")  # The oldest onnxscript predates the stricter releases, and does not say so.
 END

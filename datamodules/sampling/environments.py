@@ -13,11 +13,15 @@ from datamodules.sampling.randomness import Draws
 
 
 class Spaces(NamedTuple):
-    """An observation is a vector. An action is one of several or, with `bounds`, a vector within (low, high)."""
+    """An observation is a vector. An action is one of several or, with `bounds`, a vector within (low, high).
+
+    Where the vector is a flattened picture, `image` has its (channels, height, width).
+    """
 
     observations: int
     actions: int
     bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    image: tuple[int, ...] | None = None
 
     @property
     def discrete(self) -> bool:
@@ -47,11 +51,13 @@ class Environments(ABC):
     Attributes:
         horizon: The most steps of an episode.
         goals: Where the tasks have one, a (tasks, 2) point to draw beside the first two observations.
+        most_rollouts: How many of each task can be played at once, if there is a limit.
     """
 
     spaces: Spaces
     horizon: int
     goals: Tensor | None = None
+    most_rollouts: int | None = None
 
     def __init__(self, draws: Draws) -> None:
         self.draws, self.device, self.dtype = draws, torch.device("cpu"), torch.float32
@@ -63,6 +69,9 @@ class Environments(ABC):
         """Where to play, and in what precision."""
         self.device, self.dtype = device, dtype
         return self
+
+    def close(self) -> None:  # noqa: B027
+        """Give back whatever playing has taken."""
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values).to(self.device, self.dtype)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.sources.from_gymnasium import FromGymnasium, require_gymnasium
+from datamodules.sampling.gymnasium_spaces import require_gymnasium
+from datamodules.sources.from_gymnasium import WIDE_SEED_BITS, FromGymnasium
 
 
 def varied_cartpole(generator: np.random.Generator) -> Any:
@@ -21,6 +22,8 @@ class CartPole(FromGymnasium):
     Args:
         horizon: The most steps of an episode, each of which earns 1.
     """
+
+    seed_bits = WIDE_SEED_BITS
 
     def __init__(self, *, horizon: int = 100, rollouts: int = 10, **kwargs: Any) -> None:
         super().__init__(varied_cartpole, horizon=horizon, rollouts=rollouts, **kwargs)

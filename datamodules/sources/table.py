@@ -158,7 +158,9 @@ class Table(EpisodicDataModule):
         else:
             training = np.concatenate([groups[name] for name in self.splitter(groups, "train")])
             start = TableFormat([], self.group, self.target, exact_labels=self.exact_labels)
-            format, values = fit_format(table, start, self.declared, training, None if self.target else labels)
+            format, values = fit_format(
+                table, start, self.declared, training, None if self.target else labels, new_classes=True
+            )
             # There are no new rows here to settle the doubt, and held-out classes would be given away too.
             if doubtful := [name for name in format.features if format.column(name).suspicion == "ordering"]:
                 raise InputError(

@@ -19,7 +19,7 @@ def cache_folder() -> Path:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write to a sibling of `path`, which replaces it once it is whole and on disk, and keeps its permissions."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.fewshot-partial")
+    partial = path.with_name(f".{path.name[:50]}.{os.getpid()}.fewshot-partial")
     try:
         with partial.open("wb") as file:
             with suppress(OSError):  # There may be no earlier file, or no right to give one away.

@@ -26,6 +26,7 @@ _DATE = (
     rf"^\d{{4}}[-/.]\d\d?[-/.]\d\d?($|[t ])|^(19|20)\d\d[-/](0[1-9]|1[0-2])$|{_NUMERIC_DATE}"
     rf"|^([a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[- ]{_MONTH}[-, ]+\d\d|{_MONTH}[- ](\d\d?(st|nd|rd|th)?,? )?\d{{4}})"
 )
+_DURATION = r"^-?(\d+ days?,? \+?)?\d+:[0-5]\d(:[0-5]\d(\.\d+)?)?$"
 _SAMPLE, _CELLS_PER_BLOCK = 2000, 2**16
 
 
@@ -88,7 +89,7 @@ class Cells:
         return _bare(self._lowered) if _found(self._lowered, r"[^-\d.,]|-$").any() else self._lowered
 
     def kinds(self) -> list[str]:
-        """For each column, `number`, `date` or `category`: what most of its cells are."""
+        """For each column, `number`, `date`, `duration` or `category`: what most of its cells are."""
         if self._plain is not None:
             return ["number"] * len(self.names)
         present = np.flatnonzero(self._lowered.is_valid())
@@ -96,16 +97,18 @@ class Cells:
         sample, owners = self._lowered.take(present), present // self.shape[1]
         numeral, codes = _found(_bare(sample), _NUMERAL), np.asarray(sample.dictionary_encode().indices)
         first = np.isin(np.arange(len(owners)), np.unique(owners * len(codes) + codes, return_index=True)[1])
-        total, dates, numbers, distinct = (
+        total, dates, durations, numbers, distinct = (
             np.bincount(owners, flags, len(self.names)).astype(float)
-            for flags in (None, _found(sample, _DATE), numeral, numeral & first)
+            for flags in (None, _found(sample, _DATE), _found(sample, _DURATION), numeral, numeral & first)
         )
         for i, typed in self._typed.items():
             count, distinct[i] = np.isfinite(typed).sum() / step, distinct[i] + len(np.unique(typed))
             numbers[i], total[i] = numbers[i] + count, total[i] + count
         codes_only = (distinct <= 4) & (3 * distinct <= numbers) & (numbers < total)  # Such as 1, 2 and 3+.
         numeric = ((2 * numbers > total) & ~codes_only) | (total == 0)
-        return np.select([2 * dates > total, numeric], ["date", "number"], "category").tolist()
+        return np.select(
+            [2 * dates > total, 2 * durations > total, numeric], ["date", "duration", "number"], "category"
+        ).tolist()
 
     def units(self) -> list[str]:
         """For each column, the currency or percent sign that its numbers carry."""
@@ -159,6 +162,19 @@ class Cells:
         names = np.array([category(name or "") for name in _lowered(codes.dictionary).to_pylist()], object)
         return names[codes.indices].reshape(self.shape)
 
+    def seconds(self) -> Values:
+        """Of a column of durations or of times of day, with NaN where one is missing."""
+        import pandas as pd
+
+        if pa.types.is_duration((column := self.table.column(self.names[0])).type):
+            return column.to_pandas().dt.total_seconds().to_numpy()
+        present = np.asarray(self._lowered.is_valid())
+        self._refuse(
+            present & ~_found(self._lowered, _DURATION), ", not a time ({count} such cell(s) in it). Correct it."
+        )
+        whole = pc.replace_substring_regex(self._lowered, r"^([^:]*:\d\d)$", r"\1:00")
+        return pd.to_timedelta(whole.to_pandas()).dt.total_seconds().to_numpy()
+
     def days(self, day_first: bool | None) -> tuple[Values, bool | None]:
         """Days since 1970, or NaN, and whether 03/04/2024 is in April. A time with a zone is taken in UTC."""
         import pandas as pd
@@ -173,7 +189,8 @@ class Cells:
                 dates = pd.to_datetime(pc.utf8_upper(cells).to_pandas(), format="mixed", utc=True, errors="coerce")
             unread = (dates.isna().to_numpy() | ~_found(cells, _DATE)) & np.asarray(cells.is_valid())
         self._refuse(unread, ", not a date ({count} such cell(s) in it). Correct it.")
-        return ((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float64), day_first
+        since = dates.dt.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "us")
+        return since / np.timedelta64(1, "D"), day_first
 
     def _day_comes_first(self, cells: Any, stated: bool | None) -> bool | None:
         """As a cell proves, or else as stated."""
@@ -192,7 +209,7 @@ class Cells:
         """Refuse two-digit years if these `days`, the column's earliest and latest, lie on both sides of 2000."""
         if min(days) < 10_957 <= max(days) and not pa.types.is_temporal(self.table.column(self.names[0]).type):
             short = _found(self._lowered, _DATE) & ~_found(self._lowered, r"^[^:]*\d{4}")
-            self._refuse(short, ": with dates on both sides of 2000, its century is unclear. Write the years in full.")
+            self._refuse(short, ": the century of these two-digit years is unclear. Write the years in full.")
 
 
 def category(cell: str) -> str:

@@ -74,10 +74,11 @@ def _read_workbook(path: Path, required: set[str], reading: Reading) -> RawTable
         found = [len(required & set(map(folded, row))) for row in _cells(sheet, _HEADER_WITHIN_LINES)] or [0]
         return max(found) == len(required), int(np.argmax(found))
 
+    knows_merges = path.suffix.lower() != ".ods"
     try:
         book = CalamineWorkbook.from_path(path)
         names = [name for name in book.sheet_names if reading.sheet is None or folded(name) == folded(reading.sheet)]
-        sheets = [book.get_sheet_by_name(name, load_merged_cells=path.suffix.lower() != ".ods") for name in names]
+        sheets = [book.get_sheet_by_name(name, load_merged_cells=knows_merges) for name in names]
     except CalamineError as error:
         raise InputError(f"{path} is truncated, corrupt or not a workbook. Save it again.") from error
     if len(fitting := [sheet for sheet in sheets if header_of(sheet)[0]] or sheets) != 1:
@@ -87,7 +88,7 @@ def _read_workbook(path: Path, required: set[str], reading: Reading) -> RawTable
         )
     start = header_of(sheet := fitting[0])[1]
     # Over a row of data, or over the headers of several columns, a merged cell could mean several things.
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in (knows_merges and sheet.merged_cell_ranges) or ():
         if bottom >= start:
             raise InputError(f"{path} has merged cells at row {top + 1}, column {left + 1}. Unmerge and fill them.")
     columns = [pa.chunked_array([mixed_column(cells)]) for cells in zip(*_cells(sheet)[start:], strict=True)]
@@ -143,18 +144,39 @@ def _quotes_are_text(path: Path, text: str, start: int, separator: str, width: i
     mark, inside = re.escape(separator), r'(?:[^"{}]++|"")*+'
     within_lines = re.compile(r'(?:[^"]++|(?<=[^{}\r\n])"|"{}")*+'.format(mark, inside.format(r"\r\n")))
     across_lines = re.compile(rf'"{inside.format("")}" *(?={mark}|\r|\n|\Z)')
-    at, spans_lines = 0, False
+    at, spanning = 0, []
     while (at := within_lines.match(text, at).end()) < len(text) and (cell := across_lines.match(text, at)):  # type: ignore[union-attr]
-        at, spans_lines = cell.end(), True
-    if (stray := at < len(text)) or (spans_lines and width > 1):
-        # In prose, a space or the line's end follows a comma or a semicolon.
-        divider = re.compile(mark if stray or separator in "\t|" else rf"{mark}(?=\S)")
-        if all(len(divider.findall(line)) == width - 1 for line in re.split(r"\r\n?|\n", text)[start:] if line):
-            return True
-    if stray:
+        at = cell.end()
+        spanning.append(cell)
+    if at == len(text) and (width == 1 or not spanning):
+        return False
+    lines = list(filter(None, re.split(r"\r\n?|\n", text)[start:]))
+    all_fit = all(line.count(separator) == width - 1 for line in lines)
+    if at == len(text):
+        endings = {line.rpartition(separator)[2].strip() for line in lines if '"' not in line} - {""}
+        at = next((x.start() for x in spanning if _holds_rows(x[0], separator, width, endings, all_fit)), at)
+    if at < len(text) and not all_fit:
         line = len(re.findall(r"\r\n?|\n", text[:at])) + 1
-        raise InputError(f"{path}, line {line} opens a quotation that is never closed. Remove the mark, or close it.")
-    return False
+        raise InputError(
+            f"{path}, line {line} opens a quotation that is never closed in its row. Remove the mark, or close it."
+        )
+    return at < len(text)
+
+
+def _holds_rows(cell: str, separator: str, width: int, endings: set[str], all_fit: bool) -> bool:
+    """Whether a quoted cell of several lines is more likely to be rows between two stray quotation marks.
+
+    Args:
+        endings: The last cells of the file's other rows.
+        all_fit: Whether every line of the file has as many cells as the header.
+    """
+    *lines, _ = cell.splitlines()
+    ending_as_rows = [x for x in lines if separator in x and x.rpartition(separator)[2].strip() in endings]
+    if all_fit:
+        is_prose = f"{separator} " in cell or (len(lines) == 1 and separator in lines[0])
+        return separator in "\t|" or bool(ending_as_rows) or not is_prose
+    rows = [line for line in lines if line.count(separator) == width - 1]
+    return len(rows if separator == "\t" else set(rows) & set(ending_as_rows)) > max(1, len(lines) / 2)
 
 
 def _records(path: Path, text: str, start: int, separator: str, width: int) -> list[Any]:

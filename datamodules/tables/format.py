@@ -25,7 +25,7 @@ class Column:
     """What one column holds.
 
     Attributes:
-        kind: `number`, `date` or `category`.
+        kind: `number`, `date`, `duration` or `category`.
         unit: A number's currency or percent sign.
         parts: A category's values, or the periods that a date has a sine and a cosine of.
         gaps: Whether training rows lacked a value, so that an input says when one is missing.
@@ -55,7 +55,7 @@ def parse(table: RawTable, columns: dict[str, Column]) -> dict[str, Any]:
     """Each column's categories, or else its numbers or days since 1970 with NaN for a missing value."""
     parsed, named = (
         {},
-        {kind: [x for x in columns if columns[x].kind == kind] for kind in ("number", "category", "date")},
+        {kind: [x for x in columns if columns[x].kind == kind] for kind in ("number", "category", "date", "duration")},
     )
     decimal = decimal_mark(table, numeric := blocks(table, named["number"]))
     for cells in numeric:
@@ -66,6 +66,7 @@ def parse(table: RawTable, columns: dict[str, Column]) -> dict[str, Any]:
                 raise InputError(f"{where} has {unit or 'bare numbers'}, and training had {known or 'bare numbers'}.")
     for cells in blocks(table, named["category"]):
         parsed |= dict(zip(cells.names, cells.categories(), strict=True))
+    parsed |= {name: Cells(table, [name]).seconds() for name in named["duration"]}
     for name in named["date"]:
         cells, column, stated = Cells(table, [name]), columns[name], table.reading.day_first
         parsed[name], _ = cells.days(column.day_first if stated is None else stated)

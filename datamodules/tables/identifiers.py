@@ -3,13 +3,16 @@
 from typing import Literal
 
 import numpy as np
+from scipy.special import bdtr
 
 from datamodules.storage.items import Ids
 from datamodules.tables.cells import Values
 
-#: `issued` is left out. The others are used, and stop a prediction that leans on them if the queries lie beyond the
-#: examples: `distinct` has a whole number of its own in each row, and `ordering` sorts the rows by class.
-Suspicion = Literal["", "distinct", "ordering", "issued"]
+#: `issued` is left out, and so is `telling`, which also differs between the classes. The others are used, and stop a
+#: prediction that leans on them if the queries lie beyond the examples: `distinct` has a whole number of its own in
+#: each row or sets the classes apart, `ordering` sorts the rows by class with no margin, and `code` numbers them.
+Suspicion = Literal["", "distinct", "ordering", "code", "issued", "telling"]
+LEFT_OUT = ("issued", "telling")
 
 _NEARLY_ALL = 0.9
 
@@ -28,6 +31,20 @@ def evenly_spaced(values: Values) -> bool:
     return bool(gini < 0.5 - max(0.05, 3.7 / np.sqrt(12 * (n - 1))))
 
 
+def never_repeats(values: Values) -> bool:
+    """Whether whole numbers repeat less than measurements would, as a sample of a counter's values does.
+
+    Among the pairs of measurements that are equal or 1 apart, a third are equal.
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    equal, adjacent = counts @ (counts - 1) // 2, (counts[1:] * counts[:-1]) @ (np.diff(distinct) == 1)
+    return bool(10 * equal < adjacent and bdtr(equal, equal + adjacent, 1 / 3) < 0.002)
+
+
+def is_counter(values: Values) -> bool:
+    return bool((values % 1 == 0).all()) and (evenly_spaced(values) or never_repeats(values))
+
+
 def sorts_classes(values: Values, classes: Ids) -> tuple[bool, bool]:
     """Whether sorting by `values` nearly sorts the classes, and whether they then follow on with no margin."""
     order = np.lexsort((np.arange(len(values)) * 0.618034 % 1, values))  # Ties must not keep the rows' order.
@@ -43,17 +60,20 @@ def sorts_classes(values: Values, classes: Ids) -> tuple[bool, bool]:
 def suspicion(values: Values, classes: Ids | None, is_date: bool) -> Suspicion:
     """How much a column without missing values looks like an identifier. In regression there are no `classes`."""
     distinct, whole = np.unique(values), bool((values % 1 == 0).all())
+    if abs(distinct[0]) > max(2**53, 1e9 * np.ptp(distinct)):  # It differs only in digits that a float cannot hold.
+        return "issued"
     if classes is None:
-        return "issued" if whole and not is_date and evenly_spaced(values) else ""
+        return "issued" if not is_date and is_counter(values) else ""
     sorts, follows_on = sorts_classes(values, classes)
     if is_date:  # A day of birth may well sort the classes. A time of day, or a run of days, says when rows were made.
-        return "issued" if sorts and (not whole or evenly_spaced(distinct)) else "distinct" if sorts else ""
-    is_code = one_for_each_class(values, classes) and evenly_spaced(distinct)
-    if (whole or sorts) and (is_code or evenly_spaced(values)):
-        return "issued"
-    if follows_on and 2 * len(distinct) > len(values):
+        return "" if not sorts else "telling" if not whole or evenly_spaced(distinct) else "distinct"
+    if is_counter(values) or (sorts and evenly_spaced(values)):
+        return "telling" if classes_differ(values, classes) else "issued"
+    if one_for_each_class(values, classes) and (evenly_spaced(distinct) or not np.ptp(np.diff(distinct))):
+        return "code"
+    if follows_on and len(distinct) >= max(len(values) / 5, 3 * (classes.max() + 1)):
         return "ordering"
-    return "distinct" if whole and len(distinct) >= _NEARLY_ALL * len(values) else ""
+    return "distinct" if sorts or (whole and len(distinct) >= _NEARLY_ALL * len(values)) else ""
 
 
 def one_for_each_class(values: Values, classes: Ids) -> bool:
@@ -64,27 +84,45 @@ def one_for_each_class(values: Values, classes: Ids) -> bool:
     return 1 < len(np.unique(values)) == len(np.unique(classes)) <= len(values) / 2
 
 
-def lie_beyond(queries: Values, span: list[float], examples: int) -> bool:
+def lie_beyond(queries: Values, span: list[float], examples: int, suspicion: Suspicion) -> bool:
     """Whether more queries lie on one side of the examples' `span` than new values of a measurement would."""
     beyond = max(np.count_nonzero(queries < span[0]), np.count_nonzero(queries > span[1]))
-    if beyond < 3 or 2 * beyond <= len(queries):
+    fewest, level = (3, 0.002) if suspicion == "distinct" else (1, 0.1)
+    if beyond < fewest or 2 * beyond <= len(queries):
         return False
     from scipy.stats import betabinom
 
-    return bool(betabinom.sf(beyond - 1, len(queries), 1, examples) < 0.005)
+    return bool(betabinom.sf(beyond - 1, len(queries), 1, examples) < level)
 
 
-def look_measured(queries: Values, span: list[float], is_date: bool) -> bool:
-    """Whether queries show that an evenly spaced column is a measurement: they lie among the examples, and repeat."""
-    if len(queries) < 3 or np.mean((span[0] <= queries) & (queries <= span[1])) < 0.75:
-        return False
-    if not (is_date or (queries % 1 == 0).all()):
-        return True
-    counts_up = np.mean(np.diff(queries) == 1) > 0.5  # As in several numbered files that were joined.
-    return len(np.unique(queries)) < _NEARLY_ALL * len(queries) and not counts_up
+def continue_one_count(examples: Values, queries: Values) -> bool:
+    """Whether the examples and the queries are parts of one numbered table."""
+    return (
+        len(queries) > 0
+        and is_counter(np.r_[examples, queries[~np.isin(queries, examples)]])
+        and (np.isin(queries, examples).mean() < 1 - _NEARLY_ALL or is_counter(queries))
+    )
 
 
-def has_trend(values: Values, classes: Ids) -> bool:
+def judged_by_queries(
+    queries: Values, span: list[float], is_date: bool
+) -> Literal["identifier", "measured", "unclear"]:
+    """What queries show of a column whose examples look like a counter. New identifiers lie outside their `span`."""
+    if not len(queries) or np.mean((span[0] <= queries) & (queries <= span[1])) < 0.75:
+        return "identifier"
+    if is_date:
+        return "unclear"
+    if (queries % 1).any():
+        return "measured"
+    steps = np.diff(queries)
+    # A file of queries may be numbered anew, or joined from several that were.
+    if is_counter(queries) or (np.mean(steps == 1) > 0.6 if len(steps) else queries[0] == span[0]):
+        return "identifier"
+    repeats = len(np.unique(queries)) < _NEARLY_ALL * len(queries)
+    return "measured" if repeats and (steps < 0).mean() > 0.1 else "unclear"
+
+
+def classes_differ(values: Values, classes: Ids) -> bool:
     """Whether the classes differ in `values`, or have too few examples to tell."""
     from scipy.stats import kruskal
 

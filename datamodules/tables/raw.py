@@ -49,11 +49,12 @@ class RawTable:
     def from_frame(cls, frame: Any, reading: Reading, source: object = "The frame") -> "RawTable":
         """The columns of a pandas or Polars frame, or of an Arrow table."""
         require_at_most(MAX_COLUMNS, columns=frame.shape[1])
-        if hasattr(frame, "iloc"):
-            names = list(map(str, frame.columns))
-            columns = [mixed_column(x.where(x.notna(), "")) if x.dtype == object else x for _, x in frame.items()]
-            frame = pa.Table.from_arrays([pa.array(column) for column in columns], names)
-        table = pa.table(frame)
+        try:
+            if hasattr(frame, "iloc"):
+                frame = pa.Table.from_arrays([_of_series(x) for _, x in frame.items()], list(map(str, frame.columns)))
+            table = pa.table(frame)
+        except pa.ArrowException as error:
+            raise InputError(f"{source} has a column of a type that cannot be read ({error}). Convert it.") from error
         return cls(source, table.column_names, table.columns, np.arange(1, len(table) + 1), reading)
 
     def __len__(self) -> int:
@@ -116,6 +117,14 @@ class RawTable:
 
 def is_text(column: Any) -> bool:
     return column.type in (pa.string(), TEXT, pa.string_view())
+
+
+def _of_series(series: Any) -> Any:
+    if hasattr(series, "sparse"):
+        series = series.sparse.to_dense()
+    if hasattr(series, "cat"):
+        return pa.array(series.astype("string").astype("category"))
+    return mixed_column(series.where(series.notna(), "")) if series.dtype == object else pa.array(series)
 
 
 def mixed_column(cells: Sequence[Any]) -> Any:

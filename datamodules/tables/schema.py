@@ -19,6 +19,7 @@ from datamodules.tables.raw import MAX_CELLS, RawTable
 
 SETTLE = f"If it is an identifier, name it in {option('ignore')}. If it is a measurement, name it in --keep."
 _ISSUED = "its values look like a counter, a serial number or a timestamp"
+_CODE = "it numbers the classes"
 _NO_FEATURE = "Name a measurement in --keep and a column of texts in --text, and call a column of images 'path'."
 _COLUMNS_LISTED = 40
 
@@ -47,6 +48,7 @@ def fit_format(
     training: Ids,
     labels: Sequence[Any] | None,
     queries: RawTable | None = None,
+    new_classes: bool = False,
 ) -> tuple[TableFormat, Values]:
     """Complete a format from the `training` rows, and encode the whole table.
 
@@ -54,6 +56,7 @@ def fit_format(
         start: Names the columns that hold the answers.
         labels: Each row's class, or `None` in regression.
         queries: The rows to be answered, which are only evidence of what is an identifier.
+        new_classes: Whether other classes than these will be scored, for which a code of the label would be a leak.
     """
     ignored, kept, stated = (
         {table.names[table.place(name)] for name in names or ()}
@@ -76,10 +79,10 @@ def fit_format(
         columns[name] = _described(columns[name], parsed[name][training])
         if not (declared.features or name in kept or name in stated):
             columns[name], reason = _judged(name, columns[name], parsed[name], once, classes, labels)
-            left_out |= {name: reason} if reason else {}
-    for name in measured_after_all(replace(start, columns=columns, left_out=left_out), queries) if queries else ():
-        columns[name] = replace(columns[name], suspicion="distinct")
-        del left_out[name]
+            if queries and columns[name].suspicion:
+                columns[name], reason = _judged_again(name, columns[name], reason, parsed[name][once], queries)
+            if reason := _CODE if new_classes and columns[name].suspicion == "code" else reason:
+                left_out[name] = reason
     features = [name for name in names if name not in left_out]
     reasons = ", ".join(f"{name!r} ({left_out[name]})" for name in names if name in left_out)[:1000]
     if not features:
@@ -95,16 +98,22 @@ def fit_format(
     return _with_scaling(format, values[training], None if classes is None else classes[training]), values
 
 
-def measured_after_all(format: TableFormat, queries: RawTable) -> list[str]:
-    """The columns that were left out as identifiers, and that these queries show to be measurements."""
-    found = []
-    for name in format.left_out:
-        if (column := format.column(name)).suspicion == "issued" and queries.has(name):
-            with suppress(InputError):  # Whatever is neither a number nor a date is no measurement.
-                values = parse(queries, {name: column})[name]
-                if identifiers.look_measured(values[~np.isnan(values)], column.span, column.kind == "date"):
-                    found.append(name)
-    return found
+def _judged_again(name: str, column: Column, reason: str, values: Values, queries: RawTable) -> tuple[Column, str]:
+    """A column under suspicion and the reason to leave it out, in the light of the queries."""
+    new, is_date = known_values(queries, name, column), column.kind == "date"
+    if not is_date and identifiers.continue_one_count(values[~np.isnan(values)], new):
+        return replace(column, suspicion=""), _ISSUED
+    if reason and identifiers.judged_by_queries(new, column.span, is_date) == "measured":
+        return replace(column, suspicion="distinct"), ""
+    return column, reason
+
+
+def known_values(table: RawTable, name: str, column: Column) -> Values:
+    """Those that are not missing, and none if the table lacks the column or holds something else in it."""
+    with suppress(InputError):
+        values = parse(table, {name: column})[name]
+        return values[~np.isnan(values)]
+    return np.empty(0)
 
 
 def _kinds(table: RawTable, names: list[str], stated: set[str], target: str | None) -> dict[str, Column]:
@@ -162,17 +171,17 @@ def _judged(name: str, column: Column, values: Any, rows: Ids, classes: Ids | No
     if column.kind == "category":
         codes = np.unique(values, return_inverse=True)[1].astype(float)
         if codes.max() + 1 >= 0.9 * len(rows) > (1 if own is None else len(np.unique(own))):
-            return column, "nearly every row has a value of its own"
+            is_prose = np.mean([text.count(" ") for text in values[:100]]) >= 3
+            return (
+                column,
+                "it holds texts, which --text reads" if is_prose else "nearly every row has a value of its own",
+            )
         if own is not None and all(x == category(str(labels[i])) for x, i in zip(values, rows, strict=True)):
             return column, "it repeats the label"
         values = codes
-    elif own is not None and all(
-        category(str(x)) == category(str(labels[i])) for x, i in zip(values, rows, strict=True)
-    ):
-        return column, "it repeats the label"
     elif found := identifiers.suspicion(values, own, column.kind == "date"):
         column = replace(column, suspicion=found, span=[values.min().item(), values.max().item()])
-        if found == "issued":
+        if found in identifiers.LEFT_OUT:
             return column, _ISSUED
     if own is not None and identifiers.one_for_each_class(values, own):
         warnings.warn(f"{name!r} alone tells the classes apart. If it restates the label, leave it out.", stacklevel=1)
@@ -197,7 +206,7 @@ def _with_scaling(format: TableFormat, rows: Values, classes: Ids | None) -> Tab
         if (
             format.column(name).kind == "date"
             and classes is not None
-            and not identifiers.has_trend(rows[:, start], classes)
+            and not identifiers.classes_differ(rows[:, start], classes)
         ):
             deviation[start] = np.inf
     mean, deviation = np.where(measured, np.nan_to_num(scaler.mean_), 0), np.where(measured, deviation, 1)

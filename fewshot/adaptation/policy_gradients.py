@@ -9,7 +9,7 @@ from torch import Tensor
 from fewshot.adaptation.rollouts import Rollouts
 
 Estimator = Literal["lvc", "dice"]
-_RIDGE = 1e-5
+_RIDGE, _SUMMARY = 1e-5, 8
 
 
 def discounted(values: Tensor, factor: float) -> Tensor:
@@ -27,18 +27,20 @@ def advantages(
     return discounted((rewards + discount * next_values - values) * alive, discount * trace)
 
 
-def linear_advantages(rollouts: Rollouts, horizon: int, discount: float, trace: float) -> Tensor:
+def linear_advantages(rollouts: Rollouts, horizon: int, discount: float, trace: float, summarise: bool) -> Tensor:
     """Against each task's own least-squares baseline, in the observation, its square and the time (Duan et al., 2016).
 
-    A truncated episode would have gone on, so the baseline stands for the rest of it.
+    It is fitted to the returns within the episodes, so it comes to about zero where a time limit ends them.
+    With `summarise`, a few means stand for an observation, whose many numbers would fit the returns exactly.
     """
     time = torch.arange(rollouts.rewards.shape[2] + 1).to(rollouts.rewards)[:, None] / horizon
     powers = torch.cat([time**0, time, time**2, time**3], 1)
 
     def features(observations: Tensor, times: Tensor) -> Tensor:
-        return torch.cat([observations, observations.square(), times.expand(*observations.shape[:3], 4)], 3).flatten(
-            1, 2
-        )
+        if summarise:
+            observations = F.adaptive_avg_pool1d(observations.flatten(1, 2), _SUMMARY).view(*observations.shape[:3], -1)
+        parts = [observations, observations.square(), times.expand(*observations.shape[:3], 4)]
+        return torch.cat(parts, 3).flatten(1, 2)
 
     x, after = features(rollouts.observations, powers[:-1]).double(), features(rollouts.after, powers[1:]).double()
     weighted, targets = (x * rollouts.weights.flatten(1)[..., None]).mT, discounted(rollouts.rewards, discount)
@@ -47,6 +49,12 @@ def linear_advantages(rollouts: Rollouts, horizon: int, discount: float, trace: 
     values, next_values = ((part @ fit).view_as(targets).to(targets) for part in (x, after))
     alive = rollouts.weights > 0
     return advantages(rollouts.rewards, values, next_values * ~rollouts.terminated, alive, discount, trace)
+
+
+def in_unit_rewards(rollouts: Rollouts) -> Rollouts:
+    """With each task's largest reward brought near 1 by a power of two, which rounds nothing."""
+    exponent = torch.frexp(rollouts.rewards.abs().amax((1, 2), keepdim=True)).exponent - 1
+    return rollouts._replace(rewards=(rollouts.rewards.double() * 0.5 ** exponent.double()).to(rollouts.rewards))
 
 
 def standardised(values: Tensor, weights: Tensor) -> Tensor:

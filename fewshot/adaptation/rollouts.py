@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules import Draws, Environments, InputError
@@ -60,8 +61,23 @@ def roll_out(
     tasks: Environments, policy: Callable[[Moment], Tensor], rollouts: int, chance: Draws, episodes: int = 1
 ) -> Rollouts:
     """Play `episodes` in a row in each rollout. `policy` gives the outputs that `actions_of` the spaces reads."""
-    actions, steps = actions_of(tasks.spaces), []
-    noise, chance = tasks.tensor(actions.noise(chance, episodes, tasks.horizon, rollouts)), chance.fork("environment")
+    noise = tasks.tensor(actions_of(tasks.spaces).noise(chance, episodes, tasks.horizon, rollouts))
+    chance = chance.fork("environment")
+    # Where few environments can be open, they take the rollouts in turns, with the same outcome.
+    turns = [_play(tasks, policy, part, chance) for part in noise.split(tasks.most_rollouts or rollouts, 3)]
+    if len(turns) == 1:
+        return turns[0]
+    steps = max(turn.rewards.shape[2] for turn in turns)
+
+    def padded(part: Tensor) -> Tensor:
+        return F.pad(part, (0, 0) * (part.ndim - 3) + (0, steps - part.shape[2]))
+
+    return Rollouts(*(torch.cat(list(map(padded, parts)), 1) for parts in zip(*turns, strict=True)))
+
+
+def _play(tasks: Environments, policy: Callable[[Moment], Tensor], noise: Tensor, chance: Draws) -> Rollouts:
+    """`noise` is (tasks, episodes, steps, rollouts, …)."""
+    actions, steps, rollouts = actions_of(tasks.spaces), [], noise.shape[3]
     action, reward = None, noise.new_zeros(len(tasks), rollouts)
     ended = never = reward.bool()
     for episode in noise.unbind(1):

@@ -22,6 +22,7 @@ from fewshot.cli.sweeping import evaluate_sweep, jobs_of
 from fewshot.cli.untyped import import_path
 from fewshot.reports import results, scoring
 from fewshot.reports.figures import evaluation_figures, save_figure
+from fewshot.reports.films import rollout_gif
 from fewshot.runs.options import check_trainer_options, refuse
 from fewshot.runs.outputs import OVERWRITE_HELP, TERMINATED, Outputs
 from fewshot.runs.protocol import Protocol, prepare, share_features
@@ -152,3 +153,6 @@ def _write(result: results.Result, evaluation: _Evaluation) -> None:
         print(f"Wrote {picture}")
         if name == "adaptation":
             save_figure(figure, picture.with_suffix(".pdf"), outputs)
+    if gif := rollout_gif(protocol.learner, protocol.data, result["split"]):
+        outputs.write(picture := path.with_name(f"{path.stem}-rollout.gif"), gif)
+        print(f"Wrote {picture}")

@@ -28,6 +28,7 @@ _COLUMNS = ("features", "categories", "ignore", "keep")
 def support_parser(command: str, description: str | None) -> Parser:
     parser = Parser(command, description)
     add = parser.add_argument
+    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN"}
     add("--support", type=Path, help="A folder of class folders, or a table of paths, texts or features with labels.")
     add("--classifier", type=Path, help="A file that `predict --save` wrote, in place of --support.")
     add("--run_dir", help="A trained run. Without one, a pretrained backbone is used.")
@@ -36,10 +37,10 @@ def support_parser(command: str, description: str | None) -> Parser:
     add("--size", type=int, help="The side of an image (default: the backbone's own, and 224 for DINOv2 small).")
     add("--squash", action="store_true", help="Keep the whole of each image, where the backbone would crop it.")
     add("--levels", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="Of images of over 8 bits, if in doubt.")
-    add("--features", nargs="+", metavar="COLUMN", help="A table's inputs (default: all others but identifiers).")
-    add("--categories", nargs="+", metavar="COLUMN", help="Columns whose numbers are only names.")
-    add("--ignore", nargs="+", metavar="COLUMN", help="Columns that are no features.")
-    add("--keep", nargs="+", metavar="COLUMN", help="Columns to use even if they look like identifiers.")
+    add("--features", **columns, help="A table's inputs (default: all others but identifiers).")
+    add("--categories", **columns, help="Columns whose numbers are only names.")
+    add("--ignore", **columns, help="Columns that are no features.")
+    add("--keep", **columns, help="Columns to use even if they look like identifiers.")
     add("--task", metavar="COLUMN", help="In regression, the column that names the tasks (default: the run's).")
     add("--prompt", help="What goes before each text, such as E5's 'query: ' (default: the model's own).")
     add("--exact_labels", action="store_true", help="Take each label as a class, exactly as it is written.")

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from datamodules import Draws, Environments, InputError
-from datamodules.sources.from_gymnasium import Vectorised
+from datamodules.sampling.gymnasium_play import GymnasiumTasks
+from datamodules.sampling.gymnasium_spaces import one_number
 from fewshot.adaptation.actions import actions_of
 from fewshot.adaptation.rollouts import Moment
 
@@ -30,9 +31,8 @@ class Agent:
         """
         task = self._task
         try:
-            seen = task.tensor(task.flattened(observation) if isinstance(task, Vectorised) else observation).reshape(
-                1, 1, -1
-            )
+            flat = task.translator.flattened(observation) if isinstance(task, GymnasiumTasks) else observation
+            seen, reward = task.tensor(flat).reshape(1, 1, -1), float(one_number(reward, "reward"))
             sound = seen.numel() == task.spaces.observations and (seen + reward).isfinite().all()
         except (TypeError, ValueError, LookupError):
             sound = False
@@ -41,9 +41,9 @@ class Agent:
                 f"The policy takes an observation of {task.spaces.observations} finite number(s) and a finite reward, "
                 f"and got {observation!r:.80} and {reward!r}."
             )
-        alive, earned, over = (task.tensor([[float(x)]]) for x in (True, reward, ended))
+        alive, earned, over = (task.tensor([[float(x)]]) for x in (True, reward, one_number(ended, "flag")))
         outputs = self._policy(Moment(seen, alive.bool(), self._action, earned, over.bool()))
         noise = task.tensor(self._actions.noise(self._chance, 1))
         self._action = self._actions.likeliest(outputs) if greedy else self._actions.sample(outputs, noise)
         action = self._actions.for_environment(self._action)[0].cpu().numpy()
-        return (task.native(action) if isinstance(task, Vectorised) else action)[0]
+        return (task.translator.native(action) if isinstance(task, GymnasiumTasks) else action)[0]

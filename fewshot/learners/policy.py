@@ -1,13 +1,14 @@
 """The contract of a method that learns from rewards."""
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from datamodules import Environments, InputError, Spaces, Split, TaskFamily
 from datamodules.errors import require_at_least, require_at_most
-from datamodules.sources.from_gymnasium import Vectorised
+from datamodules.sampling.gymnasium_play import GymnasiumTasks
 from fewshot.adaptation.normalisation import norm_layers
 from fewshot.adaptation.objectives import Direction
 from fewshot.adaptation.rollouts import Moment, Rollouts
@@ -82,25 +83,28 @@ class PolicyLearner(Learner):
         """Learn one task by playing it, and return a policy for it.
 
         Args:
-            environment: A Gymnasium environment, which is copied, a function that makes one, or a family's `task`.
+            environment: A Gymnasium environment, which is reset and played, a function that makes one, or a
+                family's `task`.
             rollouts: The episodes to learn from. By default, as many as in training.
             horizon: The most steps of an episode, for a Gymnasium environment. By default, its own limit.
             seed: Fixes a Gymnasium environment's chance, and the policy's.
         """
-        task = environment if isinstance(environment, Environments) else Vectorised.of_one(environment, horizon, seed)
+        require_at_least(0, rollouts=rollouts)
+        record, task = self.preprocessing or {}, environment
+        if not isinstance(task, Environments):
+            task = GymnasiumTasks.of_one(environment, horizon, seed, images=not record or bool(record.get("image")))
         if len(task) != 1:
             raise InputError(f"adapt takes one task, and was given {len(task)}.")
-        require_at_least(0, rollouts=rollouts)
-        self._require_fit(task.spaces)
-        rollouts = (self.preprocessing or {}).get("rollouts", _ROLLOUTS) if rollouts is None else rollouts
-        with no_graph():
+        rollouts = record.get("rollouts", _ROLLOUTS) if rollouts is None else rollouts
+        with closing(task), no_graph():
+            self._require_fit(task.spaces)
             return Agent(task.to(*self.placement), self.adapted(task, rollouts), seed)
 
     # What the outer loop and a run ask.
 
     def _require_fit(self, spaces: Spaces) -> None:
         record = self.preprocessing
-        trained = Spaces(*(record[key] for key in Spaces._fields)) if record else spaces
+        trained = Spaces(record["observations"], record["actions"], record["bounds"]) if record else spaces
         if (trained[:2], trained.discrete) != (spaces[:2], spaces.discrete):
             raise InputError(f"The policy was trained for {trained}, but this environment has {spaces}.")
         try:
@@ -130,8 +134,7 @@ class PolicyLearner(Learner):
         return -self.observe(data, "train")[-1].item()
 
     def observe(self, data: TaskFamily, split: Split) -> list[Tensor]:
-        task = data.task(split, 0).to(*self.placement)
-        with no_graph():
+        with closing(data.task(split, 0).to(*self.placement)) as task, no_graph():
             after = self.before_and_after(task, data.rollouts)[1]
         return [after.log_chances, after.returns]
 

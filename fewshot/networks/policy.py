@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.errors import InputError, require_at_least
+from fewshot.networks.frames import FrameEncoder
 from fewshot.recipes.recording import Recorded
 
 
@@ -26,7 +27,8 @@ class Policy(Recorded, nn.Module):
     """A ReLU network. It gives logits or else means, followed by log deviations that are the same in every state.
 
     Args:
-        input_shape: The size of an observation. The command line takes this and the next two from the data.
+        input_shape: The size of an observation, or an image's (channels, height, width), which adds convolutions.
+            The command line takes this and the next two from the data.
         outputs: The number of actions, or the size of one.
         discrete: Whether an action is a choice.
         hidden: The widths of the hidden layers.
@@ -47,11 +49,12 @@ class Policy(Recorded, nn.Module):
     ) -> None:
         super().__init__()
         observations, outputs = sizes(input_shape, outputs, discrete)
+        self.frames = FrameEncoder(input_shape or observations)
         require_at_least(1, hidden=min(hidden, default=1))
         require_at_least(0, least_deviation=least_deviation)
         require_at_least(least_deviation + 1e-6, deviation=deviation)
         self.least_deviation = least_deviation
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise([observations, *hidden, outputs]))
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise([self.frames.features, *hidden, outputs]))
         self.log_deviation = nn.Parameter(
             torch.full((0 if discrete else outputs,), math.log(deviation - least_deviation))
         )
@@ -73,7 +76,10 @@ class Policy(Recorded, nn.Module):
         layers = [(named[f"layers.{i}.weight"].mT, named[f"layers.{i}.bias"][:, None]) for i in range(len(self.layers))]
         spread = (named["log_deviation"][:, None].exp() + self.least_deviation).log()
 
+        filters = {name.removeprefix("frames."): w for name, w in named.items() if name.startswith("frames.")}
+
         def policy(x: Tensor) -> Tensor:
+            x = self.frames.forward(x, filters)
             for i, (weight, bias) in enumerate(layers):
                 x = torch.baddbmm(bias, x.relu_() if i else x, weight.expand(len(x), -1, -1))
             return torch.cat([x, spread.expand(*x.shape[:2], -1)], 2)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.errors import InputError, require_at_least
+from fewshot.networks.frames import FrameEncoder
 from fewshot.networks.policy import sizes
 from fewshot.recipes.recording import Recorded
 
@@ -43,11 +44,13 @@ class Recurrent(Recorded, nn.Module):
         super().__init__()
         observations, outputs = sizes(input_shape, outputs, discrete)
         require_at_least(1, hidden=hidden)
-        self.embedding = nn.Sequential(nn.Linear(observations + outputs + EXTRA_INPUTS, hidden), nn.ReLU())
+        self.observations, self.frames = observations, FrameEncoder(input_shape or observations)
+        self.embedding = nn.Sequential(nn.Linear(self.frames.features + outputs + EXTRA_INPUTS, hidden), nn.ReLU())
         self.memory = nn.GRU(hidden, hidden, batch_first=True)
         self.output = nn.Linear(hidden, outputs * (1 if discrete else 2) + 1)
 
     def forward(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        x = torch.cat([self.frames(x[..., : self.observations]), x[..., self.observations :]], 2)
         remembered, last = self.memory(self.embedding(x), None if state is None else state[None])
         return self.output(remembered), last[0]
 

@@ -11,7 +11,7 @@ import numpy as np
 from datamodules import InputError
 from fewshot.reports.differences import Facts, facts_of
 from fewshot.reports.results import Result, before_adapting, method_name
-from fewshot.reports.statistics import Interval, Scores, difference_interval, mean_interval
+from fewshot.reports.statistics import Interval, Scores, difference_interval, mean_interval, not_significantly_worse
 from fewshot.training.scores import UNCHECKED
 
 # With fewer episodes than this and than the others have, a result is shown and not ranked.
@@ -108,10 +108,8 @@ def rank(results: Mapping[str, Result], names: Mapping[str, str], metric: str | 
     for entry in entries:
         if entry is not best:
             entry.difference = difference_interval(entry.scores, best.scores)
-    for rival in rivals:
-        # The best of many has been luckier than the best of two, so the level is shared out among its rivals.
-        gap = difference_interval(rival.scores, best.scores, 0.05 / len(rivals))
-        rival.best = not abs(gap.mean) > gap.half_width
+    for rival, ties in zip(rivals, not_significantly_worse([x.scores for x in rivals], best.scores), strict=True):
+        rival.best = ties
     return entries
 
 

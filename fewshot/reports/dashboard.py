@@ -1,14 +1,17 @@
 """TensorBoard's figures and hyperparameters. The learner logs the scalars itself."""
 
+import io
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from PIL import Image
 
 from datamodules import TaskStream
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import describe
+from fewshot.reports.films import rollout_gif
 
 
 class Dashboard(Callback):
@@ -46,6 +49,17 @@ class Dashboard(Callback):
             for name, figure in evaluation_figures(learner, data, "val").items():
                 for writer in writers:
                     writer.add_figure(f"val/{name}", figure, trainer.global_step, close=False)
+            if gif := rollout_gif(learner, data, "val"):
+                for writer in writers:  # `add_video` would need MoviePy.
+                    writer.file_writer.add_summary(_animation("val/rollout", gif), trainer.global_step)
+
+
+def _animation(tag: str, gif: bytes) -> Any:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    width, height = Image.open(io.BytesIO(gif)).size
+    image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
+    return Summary(value=[Summary.Value(tag=tag, image=image)])
 
 
 def _writers(trainer: Trainer) -> list[Any]:

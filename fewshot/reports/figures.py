@@ -1,5 +1,7 @@
 """Figures of an evaluation. They use no global matplotlib state, and so need no display."""
 
+from collections.abc import Callable
+from contextlib import closing
 from functools import singledispatch
 from itertools import chain
 from pathlib import Path
@@ -49,12 +51,14 @@ def task_figures(data: TaskStream, learner: Any, split: Split) -> dict[str, Figu
 
 @task_figures.register
 def _of_environments(data: TaskFamily, learner: Any, split: Split) -> dict[str, Figure]:
-    # One step is no path, and nor is a jump between numbered states.
-    tasks = data.environments(split, range(4)).to(*learner.placement)
-    with no_graph():
-        before, after = learner.before_and_after(tasks, data.rollouts)
-    wanders = data.horizon > 1 and bool((before.observations % 1).any())
-    return {"paths": paths(before, after, tasks.goals)} if wanders else {}
+    if data.horizon == 1:
+        return {}
+    played, goals = [], []
+    for index in range(4):  # One at a time, since only a few environments may be able to open.
+        with closing(data.task(split, index).to(*learner.placement)) as task, no_graph():
+            played.append(learner.before_and_after(task, data.rollouts))
+            goals += [] if task.goals is None else [task.goals[0]]
+    return {"paths": paths(played, goals)} if goals else {"rewards": reward_curves(played)}
 
 
 @task_figures.register
@@ -134,20 +138,44 @@ def episode_images(episode: Episode, logits: Tensor) -> Figure:
     return figure
 
 
-def paths(before: Rollouts, after: Rollouts, goals: Tensor | None) -> Figure:
-    """Each task's rollouts, in the first two numbers of the observation, or in the only one against time."""
-    tasks, plane = len(before.weights), before.observations.shape[3] > 1
-    figure = Figure(figsize=(3 * tasks, 3.3), layout="constrained")
-    for task, axes in enumerate(figure.subplots(1, tasks, sharex=True, sharey=True)):
-        for played, colour, label in ((before, COLOURS[1], "before adapting"), (after, COLOURS[0], "after adapting")):
-            for i, alive in enumerate(played.weights[task, :_MOST_SHOWN] > 0):
-                path = torch.cat([played.observations[task, i, alive][:1], played.after[task, i, alive]]).cpu()
-                axes.plot(*path.T[:2], color=colour, linewidth=0.8, alpha=0.7, label=None if i else label)
-        if goals is not None:
-            axes.plot(*goals[task], "*", color="black", markersize=11, label="goal")
-        axes.set(xlabel="observation 1" if plane else "step", title=f"task {task}")
-    figure.axes[0].set_ylabel("observation 2" if plane else "observation")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+def paths(played: list[tuple[Rollouts, Rollouts]], goals: list[Tensor]) -> Figure:
+    """Each task's rollouts and its goal, in the first two numbers of the observation."""
+
+    def path(rollouts: Rollouts, i: int, alive: Tensor) -> Tensor:
+        return torch.cat([rollouts.observations[0, i, alive][:1], rollouts.after[0, i, alive]]).T[:2]
+
+    figure = _before_and_after(played, path, "observation 1", "observation 2")
+    for axes, goal in zip(figure.axes, goals, strict=True):
+        axes.plot(*goal, "*", color="black", markersize=11, label="goal")
+    return _with_legend(figure)
+
+
+def reward_curves(played: list[tuple[Rollouts, Rollouts]]) -> Figure:
+    """The reward that each task's rollouts have gathered by each step."""
+
+    def total(rollouts: Rollouts, i: int, alive: Tensor) -> Tensor:
+        totals = rollouts.rewards[0, i, alive].cumsum(0)
+        return torch.stack([torch.arange(1, len(totals) + 1).to(totals), totals])
+
+    return _with_legend(_before_and_after(played, total, "step", "reward so far"))
+
+
+def _before_and_after(
+    played: list[tuple[Rollouts, Rollouts]], line: Callable[[Rollouts, int, Tensor], Tensor], x_name: str, y_name: str
+) -> Figure:
+    figure = Figure(figsize=(3 * len(played), 3.3), layout="constrained")
+    for task, axes in enumerate(figure.subplots(1, len(played), sharex=True, sharey=True)):
+        for rollouts, colour, label in zip(played[task], COLOURS[1::-1], ("before", "after"), strict=True):
+            for i, alive in enumerate(rollouts.weights[0, :_MOST_SHOWN] > 0):
+                name = None if i else f"{label} adapting"
+                axes.plot(*line(rollouts, i, alive).cpu(), color=colour, linewidth=0.8, alpha=0.7, label=name)
+        axes.set(xlabel=x_name, title=f"task {task}")
+    figure.axes[0].set_ylabel(y_name)
+    return figure
+
+
+def _with_legend(figure: Figure) -> Figure:
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

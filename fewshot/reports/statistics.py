@@ -38,10 +38,17 @@ def difference_interval(scores: Scores, others: Scores, alpha: float = 0.05) -> 
     return Interval(gaps.mean().item(), _half_width(tables, gaps, alpha))
 
 
-def _half_width(tables: list[Scores], by_episode: Scores, alpha: float) -> float:
-    """Welch's interval over the seeds and the episodes, and never less than Student's over a table's seeds alone.
+def not_significantly_worse(rivals: list[Scores], best: Scores) -> list[bool]:
+    """The best of many has been luckier than the best of two, so the 5% is shared out among its rivals."""
+    gaps = (difference_interval(scores, best, 0.05 / len(rivals)) for scores in rivals)
+    return [not abs(gap.mean) > gap.half_width for gap in gaps]
 
-    With two or three seeds, Welch's alone is too narrow whenever they happen to agree.
+
+def _half_width(tables: list[Scores], by_episode: Scores, alpha: float) -> float:
+    """Welch's interval over the seeds and the episodes, and never less than that over the seeds alone.
+
+    With two or three seeds, the first is too narrow whenever they happen to agree. For the same reason, one
+    table's many seeds do not make up for the other's few.
     """
     if (episodes := len(by_episode)) < 2:
         return math.nan
@@ -50,10 +57,15 @@ def _half_width(tables: list[Scores], by_episode: Scores, alpha: float) -> float
     # What is peculiar to one seed on one episode shows both in the seeds' means and in the episodes'.
     counted_twice = sum(_residual_variance(table) / table.size for table in seeded)
     parts = [*of_seeds, _Variance(max(0, by_episode.var(ddof=1) / episodes - counted_twice), episodes - 1)]
+    fewest = min((part.freedom for part in of_seeds), default=1)
+    return max(_welch(parts, alpha, math.inf), _welch(of_seeds, alpha, 2 * fewest))
+
+
+def _welch(parts: list[_Variance], alpha: float, most_freedom: float) -> float:
     if not (total := sum(part.value for part in parts)):
         return 0.0
-    welch = _Variance(total, 1 / sum((part.value / total) ** 2 / part.freedom for part in parts))
-    return max(float(stdtrit(part.freedom, 1 - alpha / 2)) * math.sqrt(part.value) for part in (welch, *of_seeds))
+    freedom = 1 / sum((part.value / total) ** 2 / part.freedom for part in parts)
+    return float(stdtrit(min(freedom, most_freedom), 1 - alpha / 2)) * math.sqrt(total)
 
 
 def _residual_variance(table: Scores) -> float:

@@ -20,6 +20,7 @@ Config = dict[str, Any]
 # These say where and how a run executes, not what it computes. The data is compared by its contents.
 MAY_CHANGE = {
     *("run_dir", "preset", "trust", "checkpoint_seconds", "data.root", "data.download", "data.num_workers"),
+    "data.max_environments",
     *("model.tasks_per_chunk", "model.compile"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.max_time"),

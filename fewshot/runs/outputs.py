@@ -37,7 +37,10 @@ class Outputs:
 
     def claim(self, *paths: Path) -> None:
         """Refuse, before the work starts, any of the files that the user has named which could not be written."""
-        if len({path.resolve() for path in paths}) < len(paths):
+        places = {Path(os.path.realpath(path)) for path in paths}
+        if any(place.is_symlink() for place in places):
+            raise InputError(f"One of {', '.join(map(str, paths))} is a link that leads to itself. Name another file.")
+        if len(places) < len(paths) or any(places.intersection(place.parents) for place in places):
             raise InputError(f"Each output needs a file of its own, and these are {', '.join(map(str, paths))}.")
         for path in paths:
             if run := _run_that_keeps(path):

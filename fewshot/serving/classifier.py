@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -144,9 +145,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         for name in set().union(*_OPTIONS.values()).difference(() if self.run_dir else _OPTIONS[kind]):
             if getattr(self, name):
                 raise InputError(f"{name} has no effect with {'a run_dir' if self.run_dir else kind}. Leave it out.")
-        y = self._checked_labels(y, kind)
+        label, y = getattr(y, "name", None), self._checked_labels(y, kind)
         classes, numbers = np.unique(y, return_inverse=True)
         X = self._rows(X) if kind == "features" else X
+        if isinstance(X, RawTable) and label in X.names:
+            X = replace(X, label=label)
         if len(X) != len(y) or len(classes) < 2:
             raise InputError(
                 f"Each input needs a label, and there must be two classes or more. There are {len(X)} inputs, "

@@ -12,7 +12,7 @@ _EQUAL_WITHIN, _ALWAYS_NEAR = 0.003, 0.02
 _MOST_NEAR_COPIES, _PAIRS_AT_ONCE = 32, 2**21
 # Near-copies are this much closer than the next neighbour, or closer still where few dimensions make that common.
 _GAP, _GAP_BY_CHANCE = 0.4, 0.02
-_EXPECTED_TIES, _COLUMNS_COMPARED, _FEWEST_PASTED = 0.05, 200, 12
+_EXPECTED_TIES, _COLUMNS_COMPARED, _FEWEST_PASTED = 0.2, 200, 12
 
 
 class Copies(NamedTuple):
@@ -72,15 +72,17 @@ def may_coincide(x: NDArray[np.float64]) -> Tensor:
 
     x = np.nan_to_num(x[:, :: 1 + x.shape[1] // _COLUMNS_COMPARED])
     distinct, place, counts = np.unique(x, axis=0, return_inverse=True, return_counts=True)
-    pasted_again = len(distinct) >= _FEWEST_PASTED and np.gcd.reduce(counts) > 1
-    if pasted_again or x.shape[1] == 1 or len(distinct) == 1:
-        return torch.full((len(x),), not pasted_again)
+    if len(distinct) == 1:
+        return torch.ones(len(x), dtype=torch.bool)
     steps = np.diff(np.sort(distinct, 0), axis=0)
     finest = np.where(steps > 0, steps, np.inf).min(0)
     on_grid = 1 / (1 + np.ptp(distinct, axis=0) / finest)  # The chance of a value that no other row has.
     shared = rankdata(distinct, "max", axis=0) - rankdata(distinct, "min", axis=0) + 1
     log_chances = np.log(np.where(shared > 1, shared / len(distinct), on_grid)).sum(1)
-    return torch.from_numpy(log_chances[place.ravel()] + np.log(len(x)) >= np.log(_EXPECTED_TIES))
+    expected = np.exp(log_chances) * len(x)
+    # Where most rows come again and chance cannot explain it, the table was pasted twice.
+    pasted = len(distinct) >= _FEWEST_PASTED and np.mean(counts > 1) > 0.4 + np.mean(-np.expm1(-expected))
+    return torch.from_numpy((expected[place.ravel()] >= _EXPECTED_TIES) & (not pasted))
 
 
 def vote_of_class(y: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import InputError
+from datamodules.storage.names import respelling
 
 _AS_WRITTEN = "If each label is a class as it stands, give --exact_labels (exact_labels=True in Python)."
 _FEWEST_MEASUREMENTS = 10
@@ -23,16 +24,20 @@ def require_no_gaps(labels: Any) -> None:
 def require_classes(labels: list[Any], of_rows: bool) -> None:
     """`of_rows` says that they label a table's rows, where even whole numbers are often measurements."""
     counts = Counter(map(str, labels))
-    for label in counts:
-        tags = [tag.strip() for tag in re.split("[;|,]", label)]
-        if len(tags) > 1 and any(tag in counts for tag in tags):
+    if pair := respelling(counts):
+        raise InputError(f"The labels {pair[0]!r} and {pair[1]!r} differ only in their spelling. {_AS_WRITTEN}")
+    tags = {label: [tag.strip() for tag in re.split(r"[;|]|,(?![ \d])", label)] for label in counts}
+    uses = Counter(tag for parts in tags.values() for tag in set(parts))
+    for label, parts in tags.items():
+        if len(parts) > 1 and any(uses[tag] > 1 for tag in parts):
             raise InputError(f"The label {label!r} looks like several tags, and an input has one class. {_AS_WRITTEN}")
     bare = (re.sub(r"[\s$€£%]", "", label).replace(",", ".") for label in counts)
     if not all(numbers := [re.fullmatch(r"-?\d+(\.\d+)?", label) for label in bare]):
         return
     values = np.unique([float(number[0]) for number in numbers if number])
-    mostly_single = 2 * len(counts) > len(labels) and len(counts) >= _FEWEST_MEASUREMENTS
-    if mostly_single and ((values % 1).any() or (of_rows and np.ptp(values) >= 1.2 * len(values))):
+    fractions, singles = (values % 1).any(), [*counts.values()].count(1)
+    scattered = of_rows and 2 * len(counts) > len(labels) and np.ptp(values) >= 1.2 * len(values)
+    if len(counts) >= _FEWEST_MEASUREMENTS and (scattered or (fractions and singles)):
         raise InputError(
             f"The labels look like measurements, and not classes: {len(labels):,} examples have {len(counts):,} "
             f"different numbers, from {values[0]:g} to {values[-1]:g}. {_AS_WRITTEN}"

@@ -3,6 +3,7 @@
 import base64
 import heapq
 import io
+import math
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,13 +14,13 @@ import jinja2
 from PIL import Image
 
 from datamodules import InputError
-from datamodules.storage.names import folded
+from datamodules.tables.cells import category
 from fewshot.serving.classifier import Classifier
 from fewshot.serving.labelling import Labelled
 
 PAGE = "index.html"
 _CARDS, _CLASSES_SHOWN, _THUMBNAIL = 24, 30, 160
-_SUSPECT_ABOVE = 0.5
+_SUSPECT_ABOVE, _FEWEST_MEMBERS = 0.5, 10
 _NONE = ""
 
 
@@ -71,19 +72,22 @@ class Report:
 
     def __init__(self, classifier: Classifier) -> None:
         self.classifier, self.fitted, self.classes = classifier, classifier.fitted_, list(map(str, classifier.classes_))
-        self._known = {folded(name): name for name in self.classes} | {name: name for name in self.classes}
+        self._known = {category(name): name for name in self.classes} | {name: name for name in self.classes}
         rows, logits = self.fitted.held_out
         self._held_out = list(zip(rows.tolist(), self.fitted.y.cpu()[rows].tolist(), logits.softmax(1), strict=True))
         self.support = Confusion(Counter((self.classes[y], self.classes[p.argmax()]) for _, y, p in self._held_out))
         self.queries, self.count, self.rejected, self.strangers, self.examples = Confusion(), 0, 0, 0, 0
+        members = self.fitted.members
+        self._least, self.unfamiliar = members.min().item() if len(members) >= _FEWEST_MEMBERS else -math.inf, 0
         self._doubtful: list[tuple[float, int, Labelled]] = []
 
     def add(self, answer: Labelled) -> Labelled:
         self.count, self.rejected = self.count + 1, self.rejected + (not answer.label)
+        self.unfamiliar += answer.familiarity < self._least
         if (given := answer.entry.label) and answer.is_example:
             self.examples += 1
         elif given:
-            true = self._known.get(given) or self._known.get(folded(given), _NONE)
+            true = self._known.get(given) or self._known.get(category(given), _NONE)
             self.strangers += true == _NONE
             if true or self.classifier.reject:
                 self.queries.counts[true, answer.label] += 1
@@ -103,6 +107,11 @@ class Report:
         lines = [f"Accuracy on the labelled queries: {self.queries}"] if self.queries.total else []
         if self.classifier.reject:
             lines.append(f"Rejected {self.rejected:,} of {self.count:,} queries as none of the classes.")
+        if 2 * self.unfamiliar > self.count:
+            lines.append(
+                f"{self.unfamiliar:,} of {self.count:,} queries are further from the examples than any example is from "
+                "the rest, so the accuracy and the confidence do not hold for them. Add examples like them."
+            )
         if self.examples:
             lines.append(f"{self.examples:,} queries are also examples, and were not scored.")
         if self.strangers:

@@ -16,9 +16,9 @@ from datamodules import InputError
 from datamodules.errors import require_at_most
 from datamodules.tables.cells import Values
 from datamodules.tables.format import TableFormat
-from datamodules.tables.identifiers import lie_beyond
+from datamodules.tables.identifiers import judged_by_queries, lie_beyond, never_repeats
 from datamodules.tables.raw import MAX_COLUMNS, RawTable, Reading
-from datamodules.tables.schema import SETTLE, Declared, describe, fit_format, measured_after_all
+from datamodules.tables.schema import SETTLE, Declared, describe, fit_format, known_values
 from fewshot.serving.choosing import choose, trial_rows
 from fewshot.serving.copies import Copies
 from fewshot.serving.encoders import Encoder
@@ -117,23 +117,31 @@ class RowEncoder(Encoder):
         self, table: RawTable, values: Values, examples: int, labels_of: Callable[[Values], NDArray[Any]]
     ) -> None:
         """Stop where the queries contradict what the examples showed of a column, and the answer depends on it."""
-        format = self.format
-        for name in measured_after_all(format, table)[:1]:
-            raise InputError(
-                f"{name!r} was left out because the examples' values look like a counter, but the queries' values "
-                f"look like a measurement. {SETTLE} Then fit again."
-            )
         sample = values[:: 1 + len(values) // _QUERIES_TRIED]
-        for name, column in format.columns.items():
-            if column.suspicion and name in format.starts:
-                queries = values[:, format.starts[name]]
-                if lie_beyond(queries[~np.isnan(queries)], column.span, examples):
-                    (blanked := sample.copy())[:, format.starts[name]] = np.nan
-                    if (changed := np.mean(labels_of(sample) != labels_of(blanked))) > _MOST_CHANGED:
-                        raise InputError(
-                            f"Most queries' values of {name!r} lie beyond the examples', as new serial numbers or "
-                            f"timestamps do, and {changed:.0%} of the labels depend on it. {SETTLE}"
-                        )
+        for name, column in self.format.columns.items():
+            if column.suspicion == "telling" and table.has(name):
+                if (
+                    judged_by_queries(known_values(table, name, column), column.span, column.kind == "date")
+                    != "identifier"
+                ):
+                    raise InputError(
+                        f"{name!r} tells the classes apart, and its values look like a counter or a timestamp. But the "
+                        f"queries' values lie among the examples', as a measurement's do. {SETTLE}"
+                    )
+            elif column.suspicion and (start := self.format.starts.get(name)) is not None:
+                queries = values[~np.isnan(values[:, start]), start]
+                if lie_beyond(queries, column.span, examples, column.suspicion):
+                    evidence = "mostly lie beyond the examples', as new serial numbers or timestamps do"
+                elif column.kind == "number" and (queries % 1 == 0).all() and never_repeats(queries):
+                    evidence = "lie close together and never repeat, as a counter's do"
+                else:
+                    continue
+                (blanked := sample.copy())[:, start] = np.nan
+                if (changed := np.mean(labels_of(sample) != labels_of(blanked))) > _MOST_CHANGED:
+                    raise InputError(
+                        f"The queries' values of {name!r} {evidence}, and {changed:.0%} of the labels depend on it. "
+                        + SETTLE
+                    )
 
     def head(self, x: Tensor, y: Tensor, calibration: Calibration | None = None, copies: Copies | None = None) -> Head:
         return Head(x, y, calibration, copies, None if self._embedding else self.kind)

@@ -1,5 +1,6 @@
 """Training and scoring on environments."""
 
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from fewshot.training.evaluation import no_graph
 from fewshot.training.fitting import Fit
 from fewshot.training.scores import Scores
 
-_STEPS_PER_CHUNK = 2**17
+_STEPS_PER_CHUNK, _VALUES_PER_CHUNK = 2**17, 2**24
 
 
 def chunk_size(learner: Any, family: Any) -> int:
-    return learner.tasks_per_chunk or max(1, _STEPS_PER_CHUNK // (family.rollouts * family.horizon))
+    steps = min(_STEPS_PER_CHUNK, _VALUES_PER_CHUNK // family.spaces.observations)
+    size = learner.tasks_per_chunk or steps // (family.rollouts * family.horizon)
+    return max(1, min(size, family.most_open // family.rollouts) if family.most_open else size)
 
 
-def _tasks(learner: Any, batch: TaskBatch, indices: range) -> Environments:
-    return batch.family.environments(batch.split, indices).to(*learner.placement)
+def _tasks(learner: Any, batch: TaskBatch, indices: range) -> closing[Environments]:
+    return closing(batch.family.environments(batch.split, indices).to(*learner.placement))
 
 
 class PolicyFit(Fit):
@@ -53,8 +56,8 @@ class PolicyFit(Fit):
                         id(w): learner.behaviour[name].to(w).requires_grad_(w.requires_grad)
                         for name, w in named.items()
                     }
-                    with swapped(learner, then), torch.no_grad():
-                        experience = learner.collect(_tasks(learner, batch, indices), batch.family.rollouts)
+                    with swapped(learner, then), torch.no_grad(), _tasks(learner, batch, indices) as tasks:
+                        experience = learner.collect(tasks, batch.family.rollouts)
                     self._experience |= {indices: experience} if batch.family.epochs > 1 else {}
                 loss, scores, _ = learner.meta_loss(experience)
                 torch._foreach_add_(gradients, torch.autograd.grad(loss.sum(), weights, materialize_grads=True))
@@ -73,7 +76,8 @@ class PolicyEvaluator:
         parts = []
         with no_graph(), running(self.learner.device):
             for indices in batch.chunks(chunk_size(self.learner, batch.family)):
-                curve = self.learner.returns(_tasks(self.learner, batch, indices), batch.family.rollouts)
+                with _tasks(self.learner, batch, indices) as tasks:
+                    curve = self.learner.returns(tasks, batch.family.rollouts)
                 self._steps = list(curve)
                 parts.append(torch.stack(list(curve.values()), 1))
         return torch.cat(parts) if parts else torch.empty(0, 1)

@@ -60,7 +60,6 @@ SAVED = {
         b"P6 45 30 65535\n" + np.dstack([deep(12)] * 3).astype(">u2").tobytes()
     ),
     "imagej.tif": lambda path: tifffile.imwrite(path, np.stack([GREY] * 3), imagej=True, metadata={"axes": "CYX"}),
-    "lab.tif": lambda path: GREY.convert("RGB").convert("LAB").save(path),
     "heic.jpg": lambda path: pillow_heif.from_pillow(GREY.convert("RGB")).save(path, quality=-1),
     "32-bit.tif": lambda path: tifffile.imwrite(path, deep(12).astype(np.int32)),
     "float.tif": lambda path: tifffile.imwrite(path, np.asarray(GREY, np.float32) / 255),
@@ -245,3 +244,11 @@ def test_a_class_whose_accent_is_encoded_in_two_ways_cannot_reach_two_splits(pho
     shutil.move(tmp_path / "test" / spellings[1], tmp_path / "train")
     with pytest.raises(InputError, match="encoded in two ways"):
         ImageFolder(tmp_path / "train").setup("fit")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_lab_image_is_converted(channels, tmp_path):
+    GREY.convert("RGB").convert("LAB").save(tmp_path / "lab.tif")
+    GREY.save(tmp_path / "grey.png")
+    lab, grey = (ImageFormat(20, channels).read(tmp_path / name).astype(int) for name in ("lab.tif", "grey.png"))
+    assert np.abs(lab - grey).max() <= 3

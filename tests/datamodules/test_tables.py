@@ -147,6 +147,23 @@ def test_a_stray_quote_swallows_no_row(opened, tmp_path):
     assert read_table(tmp_path / "t.tsv", ["text"]).texts("text") == texts
 
 
+def test_a_quoted_cell_of_several_lines_stays_one_and_rows_between_stray_quotes_do_not(tmp_path):
+    def texts(content):
+        (tmp_path / "t.csv").write_text(content)
+        return read_table(tmp_path / "t.csv", ["text"]).texts("text")
+
+    assert texts('text,label\n"Refund of 1,000\nplease",money\nlost,card\n') == ["Refund of 1,000\nplease", "lost"]
+    assert len(texts('text, label\n"big screen, a\nfine, b\nit is 15", a\nok, b\n')) == 4
+    assert len(texts('id,text\n1,"big screen\n2,fine\n3,it is 15"\n4,ok\n')) == 4
+    with pytest.raises(InputError, match="line 2 opens"):
+        texts('text\tlabel\n"big\ta\nfine\tb\n15"\ta\nshort\n')
+
+
+def test_an_open_document_workbook_is_read(tmp_path):
+    pd.DataFrame({"label": ["a", "b"], "x": [1.5, 2]}).to_excel(tmp_path / "t.ods", index=False, engine="odf")
+    assert numbers(read_table(tmp_path / "t.ods", ["label"]), ["x"]).tolist() == [[1.5], [2]]
+
+
 def test_merged_cells_and_years_on_both_sides_of_2000_are_named(tmp_path):
     book = openpyxl.Workbook()
     for row in (["site", "x"], ["north", 1], [None, 2]):

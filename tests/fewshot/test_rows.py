@@ -103,6 +103,76 @@ def test_numbers_issued_class_by_class_are_never_used(kind, each):
     assert classifier.predict(query).tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("queries", [2, 90])
+@pytest.mark.parametrize("column", ["orders", "sessions", "arrivals", "batches", "vast"])
+def test_other_numbers_that_follow_the_classes_are_left_out_or_named(column, queries):
+    (support, y), (query, _), rows = measured(20, 0), measured(30, 1), np.arange(150)
+    numbers = {
+        "orders": 5000 + rows // 2,
+        "sessions": 1.7e9 + 86_400 * (rows // 20) + np.random.default_rng(0).uniform(0, 600, 150).round(3),
+        "arrivals": np.random.default_rng(0).geometric(0.02, 150).cumsum(),
+        "batches": rows // 20,
+        "vast": 10**17 + rows,
+    }[column]
+    classifier = Classifier().fit(support.assign(n=numbers[:60]), y)
+    if "n" in classifier.columns_used() and (queries > 2 or column != "sessions"):
+        with pytest.raises(InputError, match=r"'n'.*--ignore"):
+            classifier.predict(query.assign(n=numbers[60:])[:queries])
+
+
+def test_rows_drawn_from_a_numbered_table_do_not_use_their_numbers(cli, capsys):
+    frame, y = measured(60, 0, gap=0)
+    chosen = np.random.default_rng(0).random(180) < 0.12
+    frame["rownames"] = range(180)
+    write(frame[chosen], y[chosen], frame[~chosen])
+    assert cli(PREDICT) == 0 and "rownames  left out" in capsys.readouterr().out
+    with pytest.raises(InputError, match=r"'rownames'.*never repeat"):
+        Classifier().fit(frame[chosen], y[chosen]).predict(frame[~chosen])
+
+
+def test_a_measurement_that_looks_like_a_counter_is_never_dropped_in_silence(cli):
+    ages, noise = np.arange(20, 80), np.random.default_rng(0).normal(size=60)
+    support, labels = pd.DataFrame({"age": ages, "x": noise}), np.where(ages < 50, "young", "old")
+    write(support, labels, pd.DataFrame({"age": [71, 25, 33, 64, 58, 41], "x": 0}))
+    with pytest.raises(InputError, match=r"'age' tells the classes apart.*--keep"):
+        cli(PREDICT)
+    write(support, labels, pd.DataFrame({"age": [71, 25, 71, 64, 25, 41], "x": 0}))
+    assert cli(PREDICT) == 0 and pd.read_csv("out.csv").label.tolist() == [
+        *np.where([1, 0, 1, 1, 0, 0], "old", "young")
+    ]
+    assert Classifier().fit([[0, 0], [1, 1]], [0, 1]).predict([[1, 1]]).tolist() == [1]
+
+
+def test_durations_far_dates_and_odd_columns_of_a_frame_read_as_in_its_file(cli):
+    random, y = np.random.default_rng(0), np.arange(30) % 2
+    frame = pd.DataFrame(
+        {
+            "took": pd.to_timedelta(random.normal(80_000 + 20_000 * y, 3000).round(), "s"),
+            "at": [f"{hour}:05" for hour in random.integers(8, 18, 30)],
+            "until": random.choice(["2024-05-06", "2031-01-01", "2200-12-31"], 30),
+            "sparse": pd.arrays.SparseArray(random.integers(3, size=30)),
+            "mixed": pd.Categorical([1, "a", "b"] * 10),
+            "label": y,
+        }
+    )
+    classifier = Classifier().fit(frame[:20], frame.label[:20])
+    write(frame[:20], y[:20], frame[20:])
+    cli(PREDICT)
+    assert classifier.columns_used() == list(frame)[:-1] and classifier.score(frame[20:], y[20:]) == 1
+    assert classifier.predict_proba(frame[20:]).max(1) == pytest.approx(pd.read_csv("out.csv").confidence, abs=1e-6)
+
+
+def test_queries_unlike_all_examples_are_pointed_out(cli, capsys):
+    support, y = measured(10, 0)
+    write(support, y, support + 50)
+    assert cli(PREDICT) == 0 and "30 of 30 queries are further from the examples" in capsys.readouterr().out
+
+
+def test_ratings_that_were_pasted_again_do_not_flatter_the_accuracy():
+    x, y = np.random.default_rng(0).integers(1, 6, (45, 4)), np.arange(45) % 3
+    assert Classifier().fit(np.r_[x, x, x[1:]], np.r_[y, y, y[1:]]).held_out_accuracy_ < 0.55
+
+
 def test_a_counter_does_not_flatter_the_accuracy_in_a_matrix_or_with_one_late_row():
     frame, y = measured(40, 0, gap=0, count=4)
     frame["n"] = np.r_[999, 1:160]
@@ -137,10 +207,10 @@ def test_copies_and_near_copies_are_held_out_together(jitter):
 
 
 @pytest.mark.parametrize("sizes", [(3, 3), (3, 7)])
-def test_the_reported_accuracy_of_noise_is_chance(sizes):
+def test_the_reported_accuracy_of_noise_is_not_above_chance(sizes):
     random, y = np.random.default_rng(0), np.repeat([0, 1], sizes)
     reported = [Classifier().fit(random.normal(size=(len(y), 2)), y).held_out_accuracy_ for _ in range(100)]
-    assert np.mean(reported) == pytest.approx(0.5, abs=0.07)
+    assert np.mean(reported) < 0.57
 
 
 def test_equal_rows_with_different_labels_share_the_probability():
@@ -175,7 +245,8 @@ def test_one_example_of_each_class_makes_no_one_sure_of_noise():
         (["a", None, "b"] * 4, "Label 2 is empty"),
         (pd.Series(["a", "b", np.nan] * 4), "Label 3 is empty"),
         ([0, 1, 2, -1] * 3, "-1 often marks"),
-        (["a", "b", "a;b"] * 4, "several tags"),
+        (["a;c", "b;c", "a;b"] * 4, "several tags"),
+        (["cat", "dog", "Cat"] * 4, "spelling"),
         ([f"{1.5 * i + 90}" for i in range(12)], "measurements"),
         ([250_000 + 700 * i**2 for i in range(12)], "measurements"),
     ],

@@ -11,11 +11,20 @@ from datamodules.errors import require_at_least, require_at_most, require_one_of
 from fewshot.adaptation.actions import Actions, actions_of
 from fewshot.adaptation.optimisers import Adam, InnerOptimiser, Stateless
 from fewshot.adaptation.per_task import PerTask
-from fewshot.adaptation.policy_gradients import Estimator, clipped, linear_advantages, standardised, surrogate
+from fewshot.adaptation.policy_gradients import (
+    Estimator,
+    clipped,
+    in_unit_rewards,
+    linear_advantages,
+    standardised,
+    surrogate,
+)
 from fewshot.adaptation.rollouts import Moment, Rollouts, roll_out
 from fewshot.adaptation.task import Outcome, Weights
 from fewshot.learners.inner_loop import MAX_STEPS, last
 from fewshot.learners.policy import PolicyLearner
+
+_MOST_BASELINE_INPUTS = 1024
 
 
 class Stage(NamedTuple):
@@ -151,7 +160,9 @@ class PolicyMAML(PolicyLearner):
         return self.descend(len(tasks), usual if steps is None else steps, stage_of)
 
     def stage(self, played: Rollouts, tasks: Environments) -> Stage:
-        advantages = linear_advantages(played, tasks.horizon, self.discount, self.trace)
+        scaled = in_unit_rewards(played) if self.standardise else played
+        wide = bool(tasks.spaces.image) or tasks.spaces.observations > _MOST_BASELINE_INPUTS
+        advantages = linear_advantages(scaled, tasks.horizon, self.discount, self.trace, summarise=wide)
         if self.standardise:
             advantages = standardised(advantages, played.weights)
         # Without it, the objective is the return itself, divided by the horizon.

@@ -24,8 +24,8 @@ _POINTS_ON_CURVE = 10
 class Memory:
     """A recurrent policy as it plays a trial of `episodes`. It keeps what the network was given, and its values."""
 
-    def __init__(self, network: nn.Module, actions: Actions, episodes: int) -> None:
-        self.network, self.actions, self.episodes = network, actions, episodes
+    def __init__(self, network: nn.Module, actions: Actions, episodes: int, reward_scale: float) -> None:
+        self.network, self.actions, self.episodes, self.reward_scale = network, actions, episodes, reward_scale
         self.inputs, self.values = list[Tensor](), list[Tensor]()
         self._state: Any = None
         self._last: Any = None
@@ -34,6 +34,7 @@ class Memory:
     def note(self, action: Tensor, reward: Tensor, ended: Tensor) -> None:
         """Take in the outcome of the last step, in the tasks whose episode was still running."""
         self._over = self._over + (ended & self._played)
+        reward = reward / self.reward_scale
         told = torch.stack([reward, ended.to(reward), (self._over / self.episodes).clamp(max=1).to(reward)], 2)
         self._last = torch.where(
             self._played[..., None], torch.cat([self.actions.as_input(action, reward.dtype), told], 2), self._last
@@ -89,7 +90,7 @@ class RL2(PolicyLearner):
         trace: The λ of generalised advantage estimation.
         entropy: The bonus for the policy's entropy. It falls to zero over the run.
         value_weight: The weight of the critic's squared error.
-        value_scale: The size of a typical return, which the critic's output is multiplied by.
+        value_scale: A typical return, in units of `reward_scale`. The critic's output is multiplied by it.
     """
 
     return_definition = "the total of a task's episodes, while learning"
@@ -110,8 +111,13 @@ class RL2(PolicyLearner):
         self.outer_loop = replace(self.outer_loop, epsilon=1e-5)
         self.entropy, self.value_weight, self.value_scale = entropy, value_weight, value_scale
 
+    @property
+    def reward_scale(self) -> float:
+        """The unit in which the network sees rewards: the largest that a Gymnasium family paid for random actions."""
+        return (self.preprocessing or {}).get("reward_scale", 1.0)
+
     def play(self, tasks: Environments, episodes: int) -> tuple[Rollouts, Memory]:
-        memory = Memory(self.network, actions_of(tasks.spaces), episodes)
+        memory = Memory(self.network, actions_of(tasks.spaces), episodes, self.reward_scale)
         return roll_out(tasks, memory, 1, tasks.draws.fork("trial"), episodes), memory
 
     def collect(self, tasks: Environments, rollouts: int) -> Trial:
@@ -127,6 +133,7 @@ class RL2(PolicyLearner):
             self.value_scale * torch.cat(memory.values, 1)[steps] * alive,
         )
         # The next episode follows a truncated one as it does any other, and nothing follows the last.
+        rewards = rewards / self.reward_scale
         gains = advantages(rewards, values, F.pad(values[:, 1:], (0, 1)), alive, self.discount, self.trace)
         share = alive / (rollouts * tasks.horizon)
         return Trial(
@@ -156,7 +163,8 @@ class RL2(PolicyLearner):
     def adapted(self, task: Environments, rollouts: int) -> Callable[[Moment], Tensor]:
         """With no rollouts, the policy starts afresh, and learns in the user's own loop."""
         if not rollouts:
-            return Memory(self.network, actions_of(task.spaces), (self.preprocessing or {}).get("rollouts", 1))
+            episodes = (self.preprocessing or {}).get("rollouts", 1)
+            return Memory(self.network, actions_of(task.spaces), episodes, self.reward_scale)
         played, memory = self.play(task, rollouts)
         memory.note(played.actions[:, :, -1], played.rewards[:, :, -1], played.ended[:, :, -1])
         return memory

@@ -76,10 +76,11 @@ def test_an_interrupted_write_leaves_nothing(number, tmp_path):
 
 def test_fit_replaces_another_run_only_under_overwrite_and_once_it_can_start(cli):
     cli(FIT)
-    Path("run/notes.txt").write_text("mine")
+    Path("run/results/notes.txt").write_text("mine")
     for wrong, message in (("", "--overwrite"), ("--data.shots 0 --overwrite", "shots")):
         with pytest.raises(InputError, match=message):
             cli(f"{FIT} --model.lr 0.5 {wrong}")
     assert stored("run")["global_step"] == 1
     cli(f"{FIT} --model.lr 0.5 --overwrite")
-    assert "lr: 0.5" in Path("run/config.yaml").read_text() and Path("run/notes.txt").exists()
+    assert "lr: 0.5" in Path("run/config.yaml").read_text() and Path("run/results/notes.txt").exists()
+    assert stored("run/replaced-1")["global_step"] == 1

@@ -2,11 +2,13 @@
 
 import csv
 import json
+import shutil
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from torch.testing import assert_close
 
@@ -125,7 +127,7 @@ def test_a_sweep_embeds_each_image_once_and_fills_the_table(cli, photos, monkeyp
     assert read_result(Path("run/results/test-shots=4.json"))["per_episode"]["loss"] == pytest.approx(alone, rel=1e-4)
     for _ in range(2):  # It knows its own outputs.
         cli("compare run --output table.md")
-    header, _, inductive, proto, transductive, ptmap = Path("table.md").read_text().splitlines()
+    header, _, inductive, proto, transductive, ptmap = Path("table.md").read_text().splitlines()[:6]
     assert header == f"| Method | {photos.name} 5-way 1-shot | {photos.name} 5-way 4-shot |"
     assert (inductive, transductive) == ("| *Inductive* |  |  |", "| *Transductive* |  |  |")
     assert proto.startswith("| ProtoNet | **") and ptmap.startswith("| PTMAP on ProtoNet | **")
@@ -140,7 +142,7 @@ def made_up(cli):
 
     def write(name, accuracies, setting, **changes):
         result = json.loads(json.dumps(real)) | changes
-        result["training"]["settings"]["model.lr"] = setting
+        result["training"]["settings"]["model.lr"] = result["model"]["init_args"]["lr"] = setting
         result |= {"episodes": len(accuracies), "per_episode": {"accuracy": [*accuracies], "loss": [*(1 - accuracies)]}}
         Path(name).write_bytes(result_bytes(result))
         return name
@@ -152,7 +154,7 @@ def test_bold_marks_the_best_and_whatever_is_not_significantly_worse(cli, made_u
     hardness, sign = np.random.default_rng(0).uniform(0.3, 0.9, 100), np.tile([1, -1], 50)
     words = [
         "Ours & co=" + made_up("a0.json", hardness + 0.02, 1),
-        "Ours & co=" + made_up("a1.json", hardness + 0.021, 1, seed=1),
+        "Ours & co=" + made_up("a1.json", hardness + 0.0201, 1, seed=1),
         # Only paired differences show that this one is behind.
         "Steady=" + made_up("b.json", hardness + 0.01, 2),
         "Noisy=" + made_up("c.json", hardness + 0.01 + 0.08 * sign, 3),
@@ -172,6 +174,89 @@ def test_bold_marks_the_best_and_whatever_is_not_significantly_worse(cli, made_u
     }
     latex = Path("table.tex").read_text()
     assert r"\multicolumn{2}{c}{Subspace}" in latex and r"Ours \& co & \textbf{" in latex and r"\bottomrule" in latex
+
+
+def table_rows(cli, words):
+    cli(f"compare {words} --output table.csv")
+    return {row["name"]: row for row in csv.DictReader(Path("table.csv").read_text().splitlines())}
+
+
+def test_a_short_test_or_an_unfinished_run_is_marked_and_changes_no_other_score(cli, made_up):
+    scores = np.random.default_rng(0).uniform(0.3, 0.7, 200)
+    alone = table_rows(cli, f"A={made_up('a.json', scores, 1)}")["A"]
+    training = read_result(Path("a.json"))["training"] | {"finished": False}
+    short, stopped = made_up("b.json", np.array([0.9, 0.8]), 2), made_up("c.json", scores + 0.1, 3, training=training)
+    rows = table_rows(cli, f"A=a.json B={short} C={stopped}")
+    assert [rows["A"][key] for key in ("accuracy", "ci95", "best")] == [alone["accuracy"], alone["ci95"], "True"]
+    cli("compare A=a.json B=b.json C=c.json --output table.md")
+    text = Path("table.md").read_text()
+    assert "§ |" in text and "‡ |" in text and "only 2 episodes" in text and "unfinished, at step 1" in text
+    assert "training noise is not included" in text and "SD of seeds" not in text
+    half = scipy.stats.t.ppf(0.975, 199) * scipy.stats.sem(100 * scores)
+    assert f"| **{100 * scores.mean():.1f} ± {half:.1f}** |" in text
+
+
+def test_only_like_runs_under_one_name_are_seeds_and_others_say_what_differs(cli):
+    fit = f"fit --preset subspace-maml --data.test_episodes 4 {QUICK} --run_dir"
+    runs = {
+        "a": "--trainer.max_steps 1",
+        "b": "--trainer.max_steps 1 --seed_everything 1",
+        "long": "--trainer.max_steps 2",
+        "slim": "--trainer.max_steps 1 --model.network.hidden [3] --data.shots 2",
+        "from_a": "--trainer.max_steps 1 --init_from a --seed_everything 2",
+        "from_b": "--trainer.max_steps 1 --init_from b --seed_everything 3",
+        "from_long": "--trainer.max_steps 1 --init_from long --seed_everything 4",
+    }
+    for name, options in runs.items():
+        cli(f"{fit} {name} {options}"), cli(f"test --run_dir {name}")
+
+    def seeds(words):
+        return {name: int(row["seeds"]) for name, row in table_rows(cli, words).items()}
+
+    assert seeds("a b long") == {"MAML (1 step)": 2, "MAML (2 steps)": 1}
+    assert seeds("One=a Two=b") == {"One": 1, "Two": 1}
+    assert len(seeds("a slim")) == 2 and "MAML (hidden=[3])" in seeds("a slim")
+    found = table_rows(cli, "a from_a from_b from_long")
+    assert sorted((row["pretrained"], row["seeds"]) for row in found.values()) == [
+        ("False", "1"),
+        ("True", "1"),
+        ("True", "2"),
+    ]
+    before = read_result(Path("a/results/test.json"))["curve"]["accuracy"][0]
+    assert float(found["MAML (from scratch)"]["before"]) == pytest.approx(before)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="TeX is not installed")
+def test_the_latex_compiles_as_it_is(cli, made_up):
+    scores = np.linspace(0.4, 0.6, 9)
+    words = [
+        f"50% of $x_1$ & \\input={made_up('a.json', scores, 1)}",
+        made_up("b.json", scores[:2], 2, transductive=True),
+    ]
+    assert fewshot.cli.run(["compare", *words, "--output", "table.pdf"]) == 0
+    assert Path("table.pdf").read_bytes().startswith(b"%PDF")
+
+
+class MeanAndSpread(fewshot.Objective):
+    def loss(self, predictions, targets):
+        return torch.nn.functional.gaussian_nll_loss(predictions[:, :1], targets, predictions[:, 1:].exp())
+
+    def metrics(self, predictions, targets):
+        return {"mse": (predictions[:, :1] - targets).square().mean()}
+
+
+def test_methods_with_different_objectives_are_compared_on_a_metric_that_they_share(cli):
+    fit = f"fit --preset sinusoid-maml --trainer.max_steps 1 --data.test_episodes 4 {QUICK} --run_dir"
+    cli(f"{fit} plain"), cli(f"{fit} spread --model.objective {__name__}.MeanAndSpread --model.network.outputs 2")
+    cli("test --run_dir plain"), cli(f"test --run_dir spread --trust {__name__}")
+    with pytest.raises(InputError, match="define 'loss' differently"):
+        cli("compare plain spread")
+    rows = table_rows(cli, "A=plain B=spread --metric mse")
+    expected = (
+        read_result(Path("plain/results/test.json"))["loss"],
+        read_result(Path("spread/results/test.json"))["mse"],
+    )
+    assert [float(rows[name]["mse"]) for name in "AB"] == pytest.approx([x["mean"] for x in expected])
 
 
 def test_each_data_set_has_columns_of_its_own(cli, made_up):

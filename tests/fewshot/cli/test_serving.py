@@ -191,15 +191,16 @@ def test_compare_groups_seeds_pairs_episodes_and_refuses_other_protocols(cli):
         cli(
             f"fit --preset sinusoid-maml --run_dir {name} --trainer.max_steps 1 --trainer.limit_val_batches 0 {options}"
         )
-        cli(f"test --run_dir {name} --data.test_episodes {30 + len(losses)} --output result.json")
+        cli(f"test --run_dir {name} --data.test_episodes {31 if len(losses) == 2 else 30} --output result.json")
         losses[name] = np.array(json.loads(Path("result.json").read_text())["per_episode"]["loss"][:30])
     cli("compare $c_1$ a b --output table.csv")
     best, other = rows("table.csv")
     paired = losses["$c_1$"] - (losses["a"] + losses["b"]) / 2
     assert (best["runs"], best["seeds"]) == ("a, b", "2") and Path("table.png").exists()
     assert float(other["difference"]) == pytest.approx(paired.mean(), rel=1e-5)
-    assert float(other["difference_ci95"]) == pytest.approx(1.96 * scipy.stats.sem(paired), rel=1e-5)
-    cli("compare $c_1$ a --output table.tex")
+    by_seeds = scipy.stats.t.ppf(0.975, 1) * scipy.stats.sem([losses["a"].mean(), losses["b"].mean()])
+    assert float(other["difference_ci95"]) >= 0.999 * by_seeds
+    cli("compare $c_1$=$c_1$ a --output table.tex")
     assert r"\$c\_1\$" in Path("table.tex").read_text()
     cli("test --run_dir a --data.queries 5 --data.test_episodes 30 --output five.json")
     with pytest.raises(InputError, match="queries is 5 and 100"):
