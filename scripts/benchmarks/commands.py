@@ -1,5 +1,6 @@
 """Whole commands, each beside a plain script that does the same, or beside the imports that it cannot avoid."""
 
+import shlex
 import statistics
 import subprocess
 import sys
@@ -151,3 +152,13 @@ def table(options: Any) -> Rows:
         {"job": name, "s": f"{statistics.median(x):.2f}"}
         for name, x in zip(jobs, zip(*rounds, strict=True), strict=True)
     ]
+
+
+@_race
+def sweep(folder: Path, options: Any) -> Iterator[Any]:
+    """Six seeds from one command, beside six commands in a row."""
+    fit, seeds = "fit --preset sinusoid-maml", range(6)
+    together = fewshot(f"{fit} --run_dir sweep" + "".join(f" --seed_everything {seed}" for seed in seeds))
+    apart = [shlex.join(fewshot(f"{fit} --seed_everything {seed} --run_dir sweep/{seed}")) for seed in seeds]
+    ours, theirs = (["sh", "-c", " && ".join(["rm -rf sweep", *lines])] for lines in ([shlex.join(together)], apart))
+    yield "`fit`, six seeds of `sinusoid-maml`", ours, "Six commands", theirs
