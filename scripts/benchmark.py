@@ -82,6 +82,7 @@ EXTRAS = {
     "predict": commands.predict,
     "commands": commands.commands,
     "table": commands.table,
+    "sweep": commands.sweep,
     "families": protocols.families,
     "varying": protocols.varying,
     "heads": protocols.heads,

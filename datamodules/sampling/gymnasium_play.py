@@ -77,7 +77,7 @@ class GymnasiumTasks(Environments):
         for index, seed, own in zip(self.draws.indices, self.draws.seeds, self._open, strict=True):
             while len(own) < rollouts:
                 own.append(env := self.make(np.random.default_rng(seed)))
-                found = Translator(env, self.translator.images)
+                found = Translator(env, self.translator.images, self.translator.format_2)
                 if found.spaces != self.spaces:
                     raise InputError(
                         f"All tasks need the same spaces, but task {index} has {found.spaces!r}, not {self.spaces!r}."
@@ -126,6 +126,10 @@ def _frames(env: Any) -> list[Image.Image]:
     """What the environment shows now, or nothing if it cannot draw."""
     if env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"
+        try:
+            env.render()
+        except Exception:  # It needs the mode from the start, or a library that is missing.
+            env.unwrapped.render_mode = None
     with suppress(require_gymnasium().error.DependencyNotInstalled):
         if env.render_mode == "rgb_array" and (pixels := env.render()) is not None:
             frame = Image.fromarray(np.asarray(pixels, np.uint8)).convert("RGB")

@@ -26,9 +26,10 @@ class Translator:
 
     Args:
         images: Whether an observation that is an image is taken as one, rather than as so many numbers.
+        format_2: Act as runs of that format did: they cut integer actions towards zero, and took any bound as it is.
     """
 
-    def __init__(self, env: Any, images: bool = True) -> None:
+    def __init__(self, env: Any, images: bool = True, format_2: bool = False) -> None:
         gymnasium = require_gymnasium()
         if not isinstance(env, gymnasium.Env):
             raise InputError(f"Expected one Gymnasium environment, and got {type(env).__name__}.")
@@ -38,10 +39,12 @@ class Translator:
             raise InputError(
                 f"Actions must be Discrete or a Box, and observations of a fixed size, not {done} and {seen}."
             )
-        self._is_box, self.images = isinstance(seen, spaces.Box), images
+        self._is_box, self.images, self.format_2 = isinstance(seen, spaces.Box), images, format_2
         image = _channels_first(seen.low).shape if images and self._is_box and _is_image(seen) else None
         discrete = isinstance(done, spaces.Discrete)
-        size, bounds = (int(done.n), None) if discrete else (done.low.size, (_bound(done.low), _bound(done.high)))
+        size, bounds = (
+            (int(done.n), None) if discrete else (done.low.size, (self._bound(done.low), self._bound(done.high)))
+        )
         self.spaces = Spaces(int(spaces.flatdim(seen)), size, bounds, image)
         limited = env.has_wrapper_attr("_max_episode_steps")
         self.time_limit: int | None = env.get_wrapper_attr("_max_episode_steps") if limited else None
@@ -59,15 +62,16 @@ class Translator:
         if self.spaces.discrete:
             return list((actions + space.start).astype(space.dtype))
         values = np.nan_to_num(actions.astype(np.float64)).reshape(-1, *space.shape)
-        values = np.clip(values if space.dtype.kind == "f" else np.rint(values), space.low, space.high)
+        values = np.clip(values if space.dtype.kind == "f" or self.format_2 else np.rint(values), space.low, space.high)
         return [np.asarray(action) for action in values.astype(space.dtype).clip(space.low, space.high)]
 
-
-def _bound(values: NDArray[Any]) -> tuple[float, ...]:
-    """The largest number of a type stands for no bound."""
-    most = min(_VAST, float(np.finfo(values.dtype).max)) if values.dtype.kind == "f" else _VAST
-    values = values.ravel().astype(np.float64)
-    return tuple(np.where(np.abs(values) >= most, np.copysign(np.inf, values), values).tolist())
+    def _bound(self, values: NDArray[Any]) -> tuple[float, ...]:
+        """The largest number of a type stands for no bound."""
+        if self.format_2:
+            return tuple(values.ravel().tolist())
+        most = min(_VAST, float(np.finfo(values.dtype).max)) if values.dtype.kind == "f" else _VAST
+        values = values.ravel().astype(np.float64)
+        return tuple(np.where(np.abs(values) >= most, np.copysign(np.inf, values), values).tolist())
 
 
 def _is_image(space: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from functools import cached_property
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +20,7 @@ from datamodules.storage.digests import digest_of
 
 #: The episodes of format 2, and of the built-in CartPole, are reset by seeds of this size.
 WIDE_SEED_BITS = 53
-_TASKS_TRIED, _STEPS_TRIED, _STEPS_DEFINING = 4, 200, 20
+_TASKS_TRIED, _MOST_TASKS_TRIED, _STEPS_TRIED, _STEPS_DEFINING = 4, 100, 200, 20
 
 
 class FromGymnasium(TaskFamily):
@@ -57,16 +58,24 @@ class FromGymnasium(TaskFamily):
             self.seed_bits = max(self.seed_bits, preprocessing.get("seed_bits", WIDE_SEED_BITS))
 
     def preprocessing(self) -> dict[str, Any]:
-        rewards = [part.abs().max().item() for tried in self._tried for part in tried[2::2]]
-        scale = max(rewards, default=0) or 1.0
-        return super().preprocessing() | {"seed_bits": self.seed_bits, "reward_scale": scale}
+        return super().preprocessing() | {"seed_bits": self.seed_bits, "reward_scale": self._reward_scale}
+
+    @cached_property
+    def _reward_scale(self) -> float:
+        """The largest reward for random actions in the first tasks, or else in the first task that pays any."""
+        later = range(_TASKS_TRIED, _MOST_TASKS_TRIED if self._tried else 0)
+        more = ([checks.at_random(self.draw(Draws(0, "definition", [i])), _STEPS_TRIED)] for i in later)
+        for plays in chain([self._tried], more):
+            if largest := max((part.abs().item() for play in plays for part in play[2::2]), default=0):
+                return largest
+        return 1.0
 
     @cached_property
     def _translator(self) -> Translator:
         """The same for every batch, so that no task depends on which others come with it."""
         env = self.make(np.random.default_rng(0))
         try:
-            return Translator(env, images=self.seed_bits == SEED_BITS)
+            return Translator(env, images=self.seed_bits == SEED_BITS, format_2=self.seed_bits != SEED_BITS)
         finally:
             getattr(env, "close", dict)()
 
@@ -107,4 +116,6 @@ class FromGymnasium(TaskFamily):
 
     @cached_property
     def _tested(self) -> SimpleNamespace:
-        return SimpleNamespace(fingerprint=digest_of(ascii((self.fingerprint, checks.code_of(self.make))).encode()))
+        returns = [f"{sum(tried[2::2]).item():.2g}" for tried in self._tried if self.repeatable]  # type: ignore[union-attr]
+        facts = self.fingerprint, returns, checks.code_of(self.make)
+        return SimpleNamespace(fingerprint=digest_of(ascii(facts).encode()))

@@ -7,8 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from datamodules import InputError
 from fewshot import cli
 from fewshot.cli.sweeping import AllDivergedError
@@ -35,14 +33,18 @@ def fit(
         run_dir: The run's folder, or the sweep's.
         changes: Other settings, by their dotted names: `{"model.lr": 0.01}`.
         sweep: Several values of some settings: `{"seed_everything": [0, 1, 2]}`. Each combination is a run.
+            They replace any in `changes`.
         jobs: How many of those go at once. Above 1, a class of your own must be in a module that can be imported.
     """
-    pairs = [("preset", preset), ("run_dir", run_dir), ("jobs", jobs if sweep else None)]
-    pairs = [*((name, value) for name, value in pairs if value is not None), *(changes or {}).items()]
-    for name, values in (sweep or {}).items():
-        if isinstance(values, str) or not (values := list(values)):
+    given = {name: x for name, x in {"preset": preset, "run_dir": run_dir}.items() if x is not None}
+    values = {name: [value] for name, value in (given | dict(changes or {})).items()}
+    for name, each in (sweep or {}).items():
+        if isinstance(each, str) or not isinstance(each, Iterable) or not (listed := list(each)):
             raise InputError(f"The sweep needs a list of values for {name}.")
-        pairs += [(name, value) for value in values]
+        values[name] = listed
+    if jobs is not None and (Sweep(run_dir).exists() or any(len(each) > 1 for each in values.values())):
+        values["jobs"] = [jobs]
+    pairs = [(name, value) for name, each in values.items() for value in each]
     with suppress(DivergedError, AllDivergedError):
         if cli.run(["fit", *(word for name, value in pairs for word in (f"--{name}", _word(value)))]) == UNFINISHED:
             raise KeyboardInterrupt
@@ -52,4 +54,4 @@ def fit(
 def _word(value: Any) -> str:
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
-    return str(value) if isinstance(value, str | PathLike) else json.dumps(value, default=np.generic.item)
+    return str(value) if isinstance(value, str | PathLike) else json.dumps(value, default=lambda x: x.tolist())

@@ -6,7 +6,7 @@ Repeat an option to sweep it: --seed_everything 0 --seed_everything 1.
 import copy
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,13 +18,14 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules import InputError
+from datamodules.storage.digests import digest_of
 from fewshot import presets
 from fewshot.cli import usage
 from fewshot.cli.arguments import TRUST_HELP, Parser, mistyped, option_names
 from fewshot.cli.parsing import Command
 from fewshot.cli.progress import Announcer
 from fewshot.cli.repeats import combinations, without
-from fewshot.cli.sweeping import fit_sweep, jobs_of
+from fewshot.cli.sweeping import fit_sweep, jobs_of, trust_options
 from fewshot.cli.untyped import config_of
 from fewshot.recipes.building import flatten
 from fewshot.reports.dashboard import Dashboard
@@ -71,11 +72,13 @@ def main(command: str, options: Sequence[str]) -> int:
     lines = {one.name: without(without(one.options, "--run_dir"), "--jobs") for one in found}
     if len(lines) < len(found):
         raise InputError("Two runs of this sweep would have one name. Sweep fewer options at a time.")
-    if len(found) == 1:
-        if _names_settings(options):
-            raise InputError(f"{sweep.path} holds a sweep. Resume it by --run_dir alone, or use another --run_dir.")
+    if not _names_settings(options):
+        if len(found) > 1:
+            raise InputError("A sweep needs a --preset or a --config. To add runs to one, give its whole command.")
         lines = {run.name: lines[""] for run in sweep.runs}
-    return fit_sweep(sweep, lines, jobs, _checked)
+    elif len(found) == 1:
+        lines = {f"run-{digest_of(ascii(lines['']).encode())[:6]}": lines[""]}
+    return fit_sweep(sweep, lines, jobs, _settled)
 
 
 def _can_sweep(name: str) -> bool:
@@ -87,8 +90,8 @@ def _names_settings(options: Sequence[str]) -> bool:
     return bool({"--preset", "--config", "-c"} & given) or {"--model", "--data"} <= given
 
 
-def _checked(options: list[str]) -> Callable[[], None]:
-    """Refuse a sweep's run if need be. The result writes down its settings, so that --run_dir alone can start it."""
+def _settled(options: list[str]) -> Config | None:
+    """The settings of a sweep's run, unless its folder holds one already."""
     overwrite, (cli, folder, settings) = "--overwrite" in options, _parsed(options)
     if processes_of(settings["trainer"]) > 1:
         raise InputError("A sweep gives each run one device, and uses them all. Leave out --trainer.devices.")
@@ -97,8 +100,8 @@ def _checked(options: list[str]) -> Callable[[], None]:
     except OtherRunError:
         if not overwrite:
             raise
-        return lambda: None
-    return lambda: None if run.stored else folder.write_config(settings)
+        return None
+    return None if run.stored else settings
 
 
 def _parsed(options: Sequence[str]) -> tuple[Command, RunFolder, Config]:
@@ -185,15 +188,13 @@ def _farewell(run: Run) -> str:
     stored = read_checkpoint(run.folder.last)
     seconds, before = stored["fewshot"]["run"]["seconds"], (stored["fewshot"]["pretraining"] or {}).get("seconds")
     spent = f"{seconds / 60:.1f} min" + (f", or {(seconds + before) / 60:.1f} with its pre-training" if before else "")
-    paths = (str(flatten(run.settings).get(key)) for key in ("model", "model.network", "data"))
-    own = {x.rpartition(".")[0] for x in paths if "." in x and not x.startswith(("fewshot.", "datamodules.", "torch"))}
     where = shlex.quote(str(run.folder.path))
     finished = f"Finished at step {stored['global_step']}, in {spent}."
     if Sweep(run.folder.path.parent).exists():
         return finished
     return (
         f"{finished} Next:\n"
-        f"  fewshot test --run_dir {where}{''.join(f' --trust {module}' for module in sorted(own))}\n"
+        f"  fewshot test --run_dir {where}{trust_options([run.settings])}\n"
         f"  tensorboard --logdir {where}"
     )
 

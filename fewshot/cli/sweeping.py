@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from datamodules import InputError
 from datamodules.errors import require_at_least
 from fewshot.cli.repeats import without
 from fewshot.cli.workers import Outcome, Workers
-from fewshot.runs.folder import RunFolder
+from fewshot.recipes.building import flatten
+from fewshot.runs.folder import Config, RunFolder
 from fewshot.runs.options import refuse
 from fewshot.runs.outputs import TERMINATED
 from fewshot.runs.signals import UNFINISHED
@@ -27,12 +29,12 @@ def jobs_of(given: int | None, is_sweep: bool) -> int | None:
 
 
 def fit_sweep(
-    sweep: Sweep, lines: Mapping[str, list[str]], jobs: int | None, prepare: Callable[[list[str]], Callable[[], None]]
+    sweep: Sweep, lines: Mapping[str, list[str]], jobs: int | None, settle: Callable[[list[str]], Config | None]
 ) -> int:
     """Fit a run for each named line of options, and return the exit status.
 
     Args:
-        prepare: Refuses a line if it can, and otherwise gives a function that writes down the run's settings.
+        settle: Refuses a line if it can, and otherwise gives the settings of a run that has not begun.
     """
     if RunFolder(sweep.path).config_file.exists():
         raise InputError(
@@ -40,12 +42,16 @@ def fit_sweep(
         )
     if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:
         raise InputError("A sweep starts its own processes. Launch it as one task, or make its runs a job array.")
-    lines = {name: [*line, "--run_dir", str(sweep.path / name)] for name, line in lines.items()}
     with Workers(len(lines), jobs, _accelerator(next(iter(lines.values())))) as workers:
-        writers = list(map(prepare, lines.values()))
+        with warnings.catch_warnings(action="ignore"):  # Each run gives its own.
+            settled = {name: settle([*line, "--run_dir", str(sweep.path / name)]) for name, line in lines.items()}
+        # An earlier command that swept other options may have begun a run under another name.
+        names = {name: (settings and sweep.name_of(settings)) or name for name, settings in settled.items()}
+        lines = {names[name]: [*line, "--run_dir", str(sweep.path / names[name])] for name, line in lines.items()}
         sweep.note(lines)
-        for write in writers:
-            write()
+        for name, settings in settled.items():
+            if settings and names[name] == name:  # So that --run_dir alone can start it.
+                RunFolder(sweep.path / name).write_config(settings)
 
         def ended(name: str, outcome: Outcome) -> None:
             sweep.note([name], diverged=outcome == "diverged")
@@ -62,7 +68,8 @@ def fit_sweep(
     _require_no_failure(outcomes)
     if set(outcomes.values()) == {"diverged"}:
         raise AllDivergedError(f"Every run of {sweep.path} diverged. Lower --model.lr or --model.inner_lr.")
-    print(f"Next:\n  fewshot test --run_dir {where}\n  fewshot compare {where}\n  tensorboard --logdir {where}")
+    trust = trust_options([RunFolder(run).read_config() for run in sweep.runs])
+    print(f"Next:\n  fewshot test --run_dir {where}{trust}\n  fewshot compare {where}\n  tensorboard --logdir {where}")
     return SOME_DIVERGED if "diverged" in outcomes.values() else 0
 
 
@@ -83,9 +90,16 @@ def evaluate_sweep(command: str, sweep: Sweep, options: Sequence[str], jobs: int
         outcomes = workers.run(lines, lambda *_: None)
     if "stopped" in outcomes.values():
         return TERMINATED
-    print(summary(sweep))
     _require_no_failure(outcomes)
+    print(f"Next:\n  fewshot compare {shlex.quote(str(sweep.path))}" if command == "test" else summary(sweep))
     return 0
+
+
+def trust_options(configs: Sequence[Config]) -> str:
+    """The `--trust` options without which these runs cannot be tested."""
+    paths = (str(flatten(config).get(key)) for config in configs for key in ("model", "model.network", "data"))
+    own = {x.rpartition(".")[0] for x in paths if "." in x and not x.startswith(("fewshot.", "datamodules.", "torch"))}
+    return "".join(f" --trust {module}" for module in sorted(own))
 
 
 def summary(sweep: Sweep) -> str:

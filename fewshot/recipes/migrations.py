@@ -39,6 +39,12 @@ def added_arguments(class_path: object, after_format: int = 1) -> dict[str, Any]
     return added
 
 
+def is_earlier_value(argument: str, value: Any) -> bool:
+    """Whether some class has gained this argument, and behaved as under this value before."""
+    gained = (arguments for classes in ADDED.values() for arguments in classes.values())
+    return any(argument in arguments and arguments[argument] == value for arguments in gained)
+
+
 def migrated(stored: Any) -> Any:
     """Stored settings, in which every recipe has the earlier values of the arguments that are newer than it."""
     if not isinstance(stored, dict):

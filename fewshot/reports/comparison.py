@@ -34,7 +34,7 @@ class Entry:
     name: str | None
     facts: Facts
     paths: list[str]
-    seeds: dict[int, Result]
+    seeds: dict[object, Result]
     metrics: list[str]
     difference: Interval | None = None
     best: bool = False
@@ -150,7 +150,11 @@ def _pooled(results: Mapping[str, Result], names: Mapping[str, str], metrics: li
     """A copy of a run is not another seed, and other scores under the same seed are another entry."""
     entries: list[Entry] = []
     for path, result in results.items():
-        name, facts, seed = names.get(path), facts_of(result), result["seed"]
+        name, facts, seed = (
+            names.get(path),
+            facts_of(result),
+            (result["seed"], result["training"]["settings"].get("data.seed")),
+        )
         for entry in entries:
             if (entry.name, entry.facts) == (name, facts) and _same_scores(
                 entry.seeds.setdefault(seed, result), result

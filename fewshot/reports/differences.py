@@ -38,7 +38,7 @@ def facts_of(result: Result) -> Facts:
         "training data": training["fingerprint"],
         "episodes": result["episodes"],
     }
-    unused = {*MAY_CHANGE, "data.test_episodes"}
+    unused = {*MAY_CHANGE, "data.test_episodes", "data.seed"}
     return {key: json.dumps(x, sort_keys=True) for key, x in facts.items() if x is not None and key not in unused}
 
 

@@ -82,10 +82,10 @@ def _of_episodes(data: EpisodicDataModule, learner: Any, split: Split) -> dict[s
 
 
 def adaptation_curve(scores: Scores) -> Figure:
-    figure = Figure(figsize=(4.5 * len(scores.values), 3.2), layout="constrained")
-    for axes, (name, table) in zip(
-        figure.subplots(1, len(scores.values), squeeze=False)[0], scores.values.items(), strict=True
-    ):
+    # A policy's loss is minus its return.
+    tables = {name: x for name, x in scores.values.items() if not (name == "loss" and "return" in scores.values)}
+    figure = Figure(figsize=(4.5 * len(tables), 3.2), layout="constrained")
+    for axes, (name, table) in zip(figure.subplots(1, len(tables), squeeze=False)[0], tables.items(), strict=True):
         mean, half = np.array([list(interval(column).values()) for column in table.T]).T
         axes.plot(scores.steps, mean, marker=".", label="mean, 95% interval")
         axes.fill_between(scores.steps, mean - half, mean + half, alpha=0.25)
@@ -157,7 +157,9 @@ def reward_curves(played: list[tuple[Rollouts, Rollouts]]) -> Figure:
         totals = rollouts.rewards[0, i, alive].cumsum(0)
         return torch.stack([torch.arange(1, len(totals) + 1).to(totals), totals])
 
-    return _with_legend(_before_and_after(played, total, "step", "reward so far"))
+    figure = _before_and_after(played, total, "step", "reward so far")
+    figure.axes[0].xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return _with_legend(figure)
 
 
 def _before_and_after(

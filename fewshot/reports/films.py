@@ -10,7 +10,7 @@ from datamodules import FromGymnasium, Split, TaskStream
 from datamodules.sampling.gymnasium_play import GymnasiumTasks
 from fewshot.training.evaluation import no_graph
 
-_MILLISECONDS, _TITLE = 80, 18
+_MILLISECONDS, _PAUSE, _TITLE = 100, 1000, 18
 
 
 def rollout_gif(learner: Any, data: TaskStream, split: Split) -> bytes | None:
@@ -30,7 +30,9 @@ def rollout_gif(learner: Any, data: TaskStream, split: Split) -> bytes | None:
         frames.append(frame := Image.new("RGB", (2 * width + 4, height + _TITLE), "white"))
         for side, (title, film) in enumerate(films.items()):
             frame.paste(film[min(moment, len(film) - 1)], (side * (width + 4), _TITLE))
-            ImageDraw.Draw(frame).text((side * (width + 4) + 4, 3), title, "black")
-    options = {"save_all": True, "append_images": frames[1:], "duration": _MILLISECONDS, "loop": 0}
+            label = title if moment < len(film) - 1 else f"{title}: ended"
+            ImageDraw.Draw(frame).text((side * (width + 4) + 4, 3), label, "black")
+    durations = [_MILLISECONDS] * (len(frames) - 1) + [_PAUSE]
+    options = {"save_all": True, "append_images": frames[1:], "duration": durations, "loop": 0}
     frames[0].save(file := io.BytesIO(), "GIF", **options)
     return file.getvalue()

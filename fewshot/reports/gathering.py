@@ -24,7 +24,8 @@ def results_of(path: Path, say: Callable[[str], None]) -> dict[Path, Result]:
         return {path: read_result(path)}
     found = sorted(path.glob("results/test*.json"), key=lambda file: -file.stat().st_mtime_ns)
     if not found:
-        raise InputError(f"{path} has no test result. Run `fewshot test --run_dir {path}` first.")
+        whole = path.parent if Sweep(path.parent).exists() else path
+        raise InputError(f"{path} has no test result. Run `fewshot test --run_dir {whole}` first.")
     results = {file: read_result(file) for file in found}
     first = next((file for file in found if _OWN.fullmatch(file.stem)), found[0])
     if not _is_current(results[first], path):

@@ -1,5 +1,6 @@
 """A paper's table: methods down, data sets and episode shapes across."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Cell:
     entry: Entry
     rank: int
     short: bool
+    #: The decimals of its score, which are the same throughout a column.
+    places: int = 0
     label: str = ""
 
     @property
@@ -50,18 +53,17 @@ class Cell:
         if value is None:
             return ""
         mean, half = (self.scale(metric) * x for x in value)
-        places = decimals(half, mean)
+        places = decimals(half, mean) if metric else self.places
         return f"{mean:.{places}f} ± {half:.{places}f}" if half == half else f"{mean:.{places}f}"
 
     def number(self, value: float | None) -> str:
         """With the digits of the score."""
-        mean, half = (self.scale() * x for x in self.entry.score)
-        return "" if value is None else f"{self.scale() * value:.{decimals(half, mean)}f}"
+        return "" if value is None else f"{self.scale() * value:.{self.places}f}"
 
     def marked_score(self, after: str = "") -> str:
         marks = {PRETRAINED: self.pretrained, UNFINISHED: not self.entry.finished, SHORT: self.short}
-        text = self.interval(self.entry.score) + "".join(mark for mark, holds in marks.items() if holds) + after
-        return Bold(text) if self.entry.best else text
+        text = self.interval(self.entry.score) + "".join(mark for mark, holds in marks.items() if holds)
+        return Bold(text, after) if self.entry.best else text + after
 
 
 def cells_of(results: Mapping[str, Result], names: Mapping[str, str], metric: str | None) -> list[Cell]:
@@ -77,6 +79,12 @@ def cells_of(results: Mapping[str, Result], names: Mapping[str, str], metric: st
         if len({result["queries"] for result in results.values()} - {None}) > 1 and first["queries"]:
             column = Column(column.data, f"{column.task}, {first['queries']}-query")
         cells += [Cell(column, entry, place, entry.episodes < most) for place, entry in enumerate(entries)]
+    for column in {cell.column for cell in cells}:
+        own = [cell for cell in cells if cell.column == column]
+        scores = ((cell.scale() * x for x in cell.entry.score) for cell in own if not cell.short)
+        wanted = [decimals(half, mean) for mean, half in scores]
+        for cell in own:  # The widest interval gets two digits, and the narrowest at least one.
+            cell.places = max(min(wanted), max(wanted) - 1)
     _label(cells)
     order = {path: i for i, path in enumerate(results)}
     return sorted(cells, key=lambda cell: order[cell.entry.paths[0]])
@@ -92,9 +100,10 @@ def _titles(results: Mapping[str, Result]) -> dict[str, str]:
         if long[a] == long[b]:
             raise InputError(
                 f"{first[a]} and {first[b]} have different protocols, and cannot be ranked: both are of {long[a]}, "
-                f"but their data (fingerprint) is {a} and {b}. Test them on the same inputs, with the same options."
+                f"but their data (fingerprint) is {a} and {b}. Their files, split or environment differ. Test them "
+                "on the same inputs, or compare them apart."
             )
-    short = {key: title.rpartition("/")[2] for key, title in long.items()}
+    short = {key: re.sub(r".*/|\.(csv|tsv|xlsx|parquet)$", "", title) for key, title in long.items()}
     return short if len(set(short.values())) == len(short) else long
 
 

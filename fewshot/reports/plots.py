@@ -48,8 +48,9 @@ def rankings(cells: list[Cell]) -> Figure:
                     axes.errorbar(mean, y, xerr=half, fmt="os"[cell.transductive], color=COLOURS[colour], capsize=3)
             if len(seeds := cell.entry.scores.mean(1)) > 1:
                 scores.plot(cell.scale() * seeds, [y + 0.25] * len(seeds), "|", color="0.4")
+        ticks = ", with a tick for each seed" if any(len(cell.entry.seeds) > 1 for cell in own) else ""
         scores.set_yticks(range(len(own)), [_wrapped(_name(cell)) for cell in own])
-        scores.set(xlabel=own[0].quantity, ylim=(len(own) - 0.5, -0.5), title=_wrapped(", ".join(column), 40))
+        scores.set(xlabel=own[0].quantity + ticks, ylim=(len(own) - 0.5, -0.5), title=_wrapped(", ".join(column), 40))
         differences.axvline(0, color="0.6", linewidth=1)
         both = 0 < (inductive := sum(not cell.transductive for cell in own)) < len(own)
         differences.set_xlabel("paired difference from the best" + " of its kind" * both)

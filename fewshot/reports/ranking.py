@@ -1,7 +1,7 @@
 """Ranked results in full: one protocol's for people, and any number's for programs."""
 
 from fewshot.reports.grid import Cell
-from fewshot.reports.statistics import mean_interval
+from fewshot.reports.statistics import decimals, mean_interval
 from fewshot.reports.tabulate import Row
 
 
@@ -20,11 +20,15 @@ def table(cells: list[Cell]) -> tuple[Row, list[Row]]:
         return f"{name} (%)" if top.scale(metric) > 1 else name
 
     metric, *others = top.entry.metrics
+    if top.entry.first["objective"]["name"] == "reinforcement":  # Its loss is minus its return.
+        others = []
     header = ["Method", "Seeds", "Before adapting", heading(metric), "SD of seeds", "Gap to the best"]
     rows = []
     for cell in _ranked(cells):
         entry = cell.entry
-        found = [cell.number(entry.before), cell.marked_score(), cell.number(entry.seed_deviation)]
+        spread = cell.scale() * (entry.seed_deviation or 0)
+        deviation = f"{spread:.{decimals(spread, 0)}f}" if len(entry.seeds) > 1 else ""
+        found = [cell.number(entry.before), cell.marked_score(), deviation]
         rest = [cell.interval(entry.difference), *(cell.interval(mean_interval(entry.table(x)), x) for x in others)]
         rows.append([cell.label, len(entry.seeds), *found, *rest])
     columns = [column for column in zip([*header, *map(heading, others)], *rows, strict=True) if any(column[1:])]

@@ -118,15 +118,16 @@ def headline(result: Result) -> str:
     loss, classifies = result["loss"], result["ways"] or not result["shots"]
     queries = f"{result['queries']} queries, " if result["queries"] else ""
     scores = f"loss {shown(loss['mean'])} ± {shown(loss['ci95'], digits='.2g')} (median {shown(loss['median'])})"
-    adapting = f", {steps} adaptation step(s)" if (steps := result["curve"]["steps"][-1]) else ""
+    monitor = result["objective"]["monitor"]
+    before = before_adapting(result, monitor)
+    adapting = "" if before is None else f", {result['curve']['steps'][-1]} adaptation step(s)"
     for name in reversed([name for name in result["objective"]["metrics"] if name != "loss"]):
         mean, half = result[name]["mean"], result[name]["ci95"]
         if in_percent(result, name):
             scores = f"{name} {shown(mean, 100, '.2f')}% ± {shown(half, 100, '.2f')}, {scores}"
         else:
             scores = f"{name} {shown(mean)} ± {shown(half, digits='.2g')}, {scores}"
-    monitor = result["objective"]["monitor"]
-    if (before := before_adapting(result, monitor)) is not None:
+    if before is not None:
         score = f"{shown(before, 100, '.2f')}%" if in_percent(result, monitor) else shown(before)
         scores += f"\nbefore adapting: {monitor} {score}"
     unfinished = "" if result["training"]["finished"] else " of an UNFINISHED run"

@@ -5,11 +5,12 @@ import csv
 import re
 import shutil
 import subprocess
+import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from datamodules.errors import InputError
 
@@ -17,7 +18,11 @@ Row = Sequence[object]
 
 _FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_GREEK = "alpha", "beta", "gamma", "lambda", "theta", "tau"
+_GREEK = {
+    x: unicodedata.name(x).split()[-1].lower().replace("lamda", "lambda") for x in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+}
+_SYMBOLS = {x: name.capitalize() if x.isupper() else name for x, name in _GREEK.items()}
+_SYMBOLS |= {"≥": "geq", "≤": "leq", "≈": "approx", "×": "times", "→": "to", "∞": "infty", "∇": "nabla", "ℓ": "ell"}
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -29,12 +34,13 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
     "–": "--",
+    "−": "$-$",
     "†": r"$^\dagger$",
     "‡": r"$^\ddagger$",
     "§": r"$^\S$",
     "²": r"$^2$",
     '"': "''",
-    **{letter: f"$\\{name}$" for letter, name in zip("αβγλθτ", _GREEK, strict=True)},
+    **{letter: f"$\\{name}$" for letter, name in _SYMBOLS.items()},
     "\n": " ",
 }
 
@@ -58,7 +64,15 @@ _DOCUMENT = r"""\documentclass{article}
 
 
 class Bold(str):
-    """A cell that stands out."""
+    """A cell whose `main` text stands out, and whose `rest` does not."""
+
+    main: str
+    rest: str
+
+    def __new__(cls, main: str, rest: str = "") -> Self:
+        cell = super().__new__(cls, main + rest)
+        cell.main, cell.rest = main, rest
+        return cell
 
 
 class Heading(list[object]):
@@ -84,8 +98,9 @@ def write_csv(file: BinaryIO, header: Row, rows: Iterable[Row]) -> int:
 
 def markdown(header: Row, rows: Iterable[Row], caption: str = "") -> str:
     def text(cell: object) -> str:
-        plain = re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", str(cell)).replace("\n", " ")
-        return f"**{plain}**" if isinstance(cell, Bold) else plain
+        if isinstance(cell, Bold):
+            return f"**{text(cell.main)}**{text(cell.rest)}"
+        return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", str(cell)).replace("\n", " ")
 
     def line(row: Row) -> str:
         cells = [f"*{text(row[0])}*", *[""] * (len(header) - 1)] if isinstance(row, Heading) else map(text, row)
@@ -102,8 +117,9 @@ def latex(header: Row, rows: Iterable[Row], caption: str, label: str) -> str:
     """
 
     def text(cell: object) -> str:
-        plain = re.sub(r"(?<![\w.-])-(?=\d)", "$-$", str(cell).translate(str.maketrans(_LATEX)))
-        return f"\\textbf{{{plain}}}" if isinstance(cell, Bold) else plain
+        if isinstance(cell, Bold):
+            return f"\\textbf{{{text(cell.main)}}}{text(cell.rest)}"
+        return re.sub(r"(?<![\w.-])-(?=\d)", "$-$", str(cell).translate(str.maketrans(_LATEX)))
 
     def line(row: Row) -> str:
         if isinstance(row, Heading):

@@ -232,7 +232,8 @@ class Run:
         if not self.stored:
             refuse_idle(learner, data, self._chosen())
         if "val" in data.splits("fit"):
-            record.validated_on = Seen.of(data, "val").examples if data.splitter else []
+            seen = Seen.of(data, "val") if data.splitter else Seen()
+            record.validated_on, record.validated_looks = seen.examples, seen.looks
             record.validation = data.tasks("val").fingerprint
         learner.check(data, "fit")
 

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from datamodules import InputError
 from datamodules.storage.files import atomic_write, remove_partial_files
 from fewshot.recipes.building import check_stored, flatten, resolve, with_defaults
-from fewshot.recipes.migrations import migrated
+from fewshot.recipes.migrations import is_earlier_value, migrated
 
 Config = dict[str, Any]
 
@@ -48,6 +48,8 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
         key for key in old.keys() | new.keys() if key.startswith(("model", "data")) or key in old.keys() & new.keys()
     }
     keys |= {key.rpartition(".")[0] for key in old.keys() ^ new.keys()} & (old.keys() | new.keys())
+    # A subclass of the user's is not imported when its run is read, and so has not been migrated.
+    keys -= {key for key in new.keys() - old.keys() if is_earlier_value(key.rpartition(".")[2], new[key])}
     return {key: (old.get(key), new.get(key)) for key in sorted(keys - MAY_CHANGE) if old.get(key) != new.get(key)}
 
 

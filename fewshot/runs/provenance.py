@@ -23,6 +23,7 @@ class RunRecord:
         first_loss: The untrained learner's, on the first training episode.
         diverged: Whether it ended on weights that are of no use.
         validated_on: The contents of the classes that chose its best checkpoint, where a new name could move them.
+        validated_looks: Their perceptual signatures.
         validation: The fingerprint of the validation split.
         monitor: The metric that chose its best checkpoint, with the `direction` that is better.
     """
@@ -36,6 +37,7 @@ class RunRecord:
     first_loss: float | None = None
     diverged: bool = False
     validated_on: list[str] = field(default_factory=list)
+    validated_looks: list[str] = field(default_factory=list)
     validation: str | None = None
     monitor: str | None = None
     direction: str | None = None

@@ -76,7 +76,9 @@ def init_from(learner: Learner, source: str | Path | Mapping[str, Any]) -> Match
         record = stored["fewshot"]
         learner.history.seen.add(Seen(**record["seen"]))
         run, earlier = record.get("run", {}), record.get("pretraining") or {}
-        learner.history.seen.add(Seen(validated=run.get("validated_on", [])))
+        learner.history.seen.add(
+            Seen(validated=run.get("validated_on", []), validated_looks=run.get("validated_looks", []))
+        )
         learner.history.pretraining = {
             "method": str(record["model"]["class_path"]).rpartition(".")[2],
             "steps": stored["global_step"],

@@ -14,6 +14,7 @@ from fewshot.recipes.building import check_stored, resolve, with_defaults
 from fewshot.recipes.recording import Recipe, class_path, constructor_parameters
 from fewshot.runs.checkpoints import find_checkpoint
 from fewshot.runs.folder import Config, RunFolder
+from fewshot.runs.provenance import RunRecord
 from fewshot.training.checkpoints import read_checkpoint, restore
 from fewshot.training.leaks import Seen
 
@@ -40,7 +41,8 @@ class StoredRun:
             raise InputError(f"{file} was not written by `fewshot fit`. Use fewshot.load and a Trainer of your own.")
         check_stored(record["model"], trust)
         check_stored(self.config["data"], trust)
-        self.validated = Seen(examples=[*record["run"].get("validated_on", []), *record["seen"].get("validated", [])])
+        run, seen = RunRecord(**record["run"]), Seen(**record["seen"])
+        self.validated = Seen({}, run.validated_on + seen.validated, run.validated_looks + seen.validated_looks)
         self.last = self.checkpoint
         with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
             self.last = read_checkpoint(self.folder.last)

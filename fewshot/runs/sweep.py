@@ -15,14 +15,14 @@ from filelock import FileLock
 from datamodules import InputError
 from datamodules.storage.files import atomic_write
 from fewshot.recipes.building import flatten
-from fewshot.runs.folder import MAY_CHANGE, RunFolder
+from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences
 from fewshot.runs.provenance import RunRecord
 from fewshot.training.checkpoints import read_checkpoint
 
 # Any other option of the data may change the validation episodes, whose scores could then not be compared.
-_TRAINING_DATA = {"train_ways", "train_shots", "train_queries", "tasks_per_step", "supervised_batch", "seed", "epochs"}
+_TRAINING_DATA = {"train_ways", "train_shots", "train_queries", "tasks_per_step", "supervised_batch", "epochs"}
 _TRAINING_DATA |= {"augment", "crop_size", "crop_shares", "num_workers", "download"}
-_NO_SETTING = MAY_CHANGE - {"preset", "data.root"} | {"seed_everything"}
+_NO_SETTING = MAY_CHANGE - {"preset", "data.root"} | {"seed_everything", "data.seed"}
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Choice:
         return min(scored, key=lambda setting: -setting.score if setting.maximised else setting.score, default=None)
 
     def __str__(self) -> str:
-        return f"Of {self.method}'s {len(self.settings)} settings, validation episodes chose {self.best}."
+        return f"For {self.method}, validation episodes chose {self.best} among {len(self.settings)} settings."
 
 
 class Sweep:
@@ -106,6 +106,15 @@ class Sweep:
         folders = [self.path / name for name in self._states()] if self.exists() else [self.path]
         return [folder for folder in folders if RunFolder(folder).config_file.is_file()]
 
+    def name_of(self, settings: Config) -> str | None:
+        """That of the run which has these settings already."""
+        for run in self.runs if self.exists() else ():
+            stored = RunFolder(run).read_config()
+            place = [flatten(config).get(key) for key in ("preset", "data.root") for config in (stored, settings)]
+            if place[::2] == place[1::2] and not differences(stored, settings):
+                return run.name
+        return None
+
     def has_diverged(self, run: Path) -> bool:
         return bool(self._states().get(run.name)) or bool((record := _record(run)) and record.diverged)
 
@@ -122,12 +131,14 @@ class Sweep:
             method = [config.get(key) for key in ("preset", "model", "model.monitor", "model.objective")]
             transductive = config.get("model.normalisation") == "transductive"
             groups[json.dumps([method, transductive, data], sort_keys=True)].append((run, config))
-        return [self._choice(members) for members in groups.values()]
+        configs = [config for members in groups.values() for _, config in members]
+        return [self._choice(members, configs) for members in groups.values()]
 
-    def _choice(self, members: list[tuple[Path, dict[str, Any]]]) -> Choice:
+    def _choice(self, members: list[tuple[Path, dict[str, Any]]], configs: list[dict[str, Any]]) -> Choice:
         first, settings = members[0][1], dict[str, Setting]()
-        keys = dict.fromkeys(key for _, config in members for key in config)
-        varying = [key for key in keys if any(config.get(key) != first.get(key) for _, config in members)]
+        kin = [config for config in configs if all(config.get(key) == first.get(key) for key in ("preset", "model"))]
+        keys = dict.fromkeys(key for config in kin for key in config)
+        varying = [key for key in keys if any(config.get(key) != first.get(key) for config in kin)]
         for run, config in members:
             values = {key: config.get(key) for key in varying}
             setting = settings.setdefault(json.dumps(values), Setting(values))

@@ -25,21 +25,22 @@ class Seen:
     Attributes:
         names: Class names, under digests of their source: its contents, and its place, which outlasts an edit.
         examples: For each class, the checksums of a few examples, as one string.
-        looks: For each class of images, the perceptual hashes of a few, likewise.
-        validated: The same as `examples`, for the classes that chose the checkpoint which the weights started from.
+        looks: For each class of images, the perceptual signatures of a few, likewise.
+        validated: The same as `examples`, with `validated_looks`, for the classes that chose a checkpoint which the
+            weights started from.
     """
 
     names: dict[str, list[str]] = field(default_factory=dict)
     examples: list[str] = field(default_factory=list)
     looks: list[str] = field(default_factory=list)
     validated: list[str] = field(default_factory=list)
+    validated_looks: list[str] = field(default_factory=list)
 
     def add(self, other: "Seen") -> None:
         for source, names in other.names.items():
             self.names[source] = sorted({*names, *self.names.get(source, ())})
-        self.examples = sorted({*self.examples, *other.examples})
-        self.looks = sorted({*self.looks, *other.looks})
-        self.validated = sorted({*self.validated, *other.validated})
+        for name in ("examples", "looks", "validated", "validated_looks"):
+            setattr(self, name, sorted({*getattr(self, name), *getattr(other, name)}))
 
     @classmethod
     def of(cls, data: TaskStream, split: Split = "train") -> "Seen":
@@ -65,8 +66,8 @@ class Seen:
             return set()
         names, known = list(tasks.classes), list(map(likeness.from_text, self.looks))
         holders = np.repeat(range(len(names)), list(map(len, tasks.classes.values())))
-        present = likeness.hashes(tasks.items, np.concatenate(list(tasks.classes.values())))
-        ours, theirs = likeness.within(likeness.SAME_WITHIN, np.concatenate(known), present)
+        present = likeness.signatures(tasks.items, np.concatenate(list(tasks.classes.values())))
+        ours, theirs = likeness.pairs_above(likeness.SAME, np.concatenate(known), present)
         owners = np.repeat(range(len(known)), list(map(len, known)))
         votes = Counter((owners[sample], holder) for sample, holder in set(zip(ours, holders[theirs], strict=True)))
         return {names[holder] for (owner, holder), count in votes.items() if 2 * count > len(known[owner])}
@@ -115,12 +116,12 @@ def _looks(tasks: ClassTasks, samples: list[Ids]) -> list[str]:
     """Less the images that resemble another class's, as all do that a fixed camera takes of one scene."""
     if not (samples and likeness.has_pixels(tasks.items)):
         return []
-    hashes = likeness.hashes(tasks.items, np.concatenate(samples))
+    signatures = likeness.signatures(tasks.items, np.concatenate(samples))
     owners = np.repeat(range(len(samples)), list(map(len, samples)))
-    first, second = likeness.within(3 * likeness.SAME_WITHIN // 2, hashes, hashes)
+    first, second = likeness.pairs_above(likeness.ALIKE, signatures, signatures)
     owners[first[owners[first] != owners[second]]] = -1
-    own = (hashes[owners == owner] for owner in range(len(samples)))
-    return [likeness.as_text(part) for part in own if len(part) >= _FEWEST]
+    own = (signatures[owners == owner] for owner in range(len(samples)))
+    return [part.tobytes().hex() for part in own if len(part) >= _FEWEST]
 
 
 def _distinctive(classes: list[set[int]]) -> list[set[int]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from scipy.special import stdtrit
 from torch import Tensor
 
 from datamodules import InputError
@@ -36,9 +37,9 @@ def as_metrics(loss: Tensor, others: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def interval(values: Tensor) -> dict[str, float]:
-    """The mean, and the half-width of its 95% interval by the normal approximation."""
-    spread = values.std().item() if len(values) > 1 else math.nan
-    return {"mean": values.mean().item(), "ci95": 1.96 * spread / math.sqrt(len(values))}
+    """The mean, and the half-width of its 95% interval by Student's t."""
+    spread = values.std().item() * float(stdtrit(len(values) - 1, 0.975)) if len(values) > 1 else math.nan
+    return {"mean": values.mean().item(), "ci95": spread / math.sqrt(len(values))}
 
 
 def median(values: Tensor) -> float:

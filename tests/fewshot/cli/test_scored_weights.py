@@ -101,11 +101,11 @@ def shortened(settings):
 
 def test_a_renamed_resized_and_recompressed_copy_of_training_classes_is_not_scored(cli, scenes, capsys):
     cli(f"fit --preset folder-protonet {scenes} --run_dir run")
-    for path in Path("scenes").glob("c[0145]/*"):
+    for path in Path("scenes").glob("c[01245]/*"):
         (folder := Path("copy", f"new{path.parent.name}")).mkdir(parents=True, exist_ok=True)
         Image.open(path).resize((50, 50)).save(folder / f"x{path.stem}.jpg", quality=50)
     cli("test --run_dir run --data.root copy --data.classes null")
-    assert "Left out 2 of the 4 classes, such as 'newc0'" in capsys.readouterr().out
+    assert "Left out 3 of the 5 classes, such as 'newc0'" in capsys.readouterr().out
 
 
 def test_splits_that_share_classes_are_refused_unless_that_is_declared():

@@ -50,6 +50,14 @@ def test_methods_and_episode_shapes_are_not_chosen_among(cli):
     }
 
 
+def test_a_sweep_grows_without_repeating_a_run_and_a_data_seed_is_a_seed(cli):
+    fit = f"{FIT} --data.seed 0 --data.seed 1 --run_dir sweep --jobs 1 --model.lr 0.01"
+    cli(fit), cli(f"{fit} --model.lr 0")
+    assert sorted(len(setting.runs) for setting in Sweep("sweep").settings) == [2, 2]
+    cli("test --run_dir sweep --jobs 1"), cli("compare sweep --output table.csv")
+    assert [row["seeds"] for row in rows()] == ["2"]
+
+
 def test_a_sweep_in_worker_processes_stops_on_a_signal_and_resumes_as_a_whole(cli):
     fit = f"fit --preset sinusoid-ridge {SMALL} --trainer.max_steps 150 --trainer.val_check_interval 50"
     with command(*f"{fit} {SEEDS} --seed_everything 2 --run_dir sweep --jobs 2".split()) as job:
