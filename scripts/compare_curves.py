@@ -22,6 +22,7 @@ from torch import Tensor
 import fewshot.cli
 from datamodules import Batch, Episode
 from fewshot import configure_process
+from fewshot.cli.repeats import keep_last
 from fewshot.networks.block import ConvBlock
 from fewshot.reports.tabulate import markdown
 
@@ -85,7 +86,7 @@ def curves(preset: str, steps: int, precision: str, root: str | None) -> dict[st
     data = ["--data.root", root] if root else []
     configure_process()  # Each time, because importing a peer undoes part of it.
     with tempfile.TemporaryDirectory() as run:
-        if status := fewshot.cli.run(["fit", *options.split(), "--run_dir", run, *data]):
+        if status := fewshot.cli.run(keep_last(["fit", *options.split(), "--run_dir", run, *data])):
             raise SystemExit(status)
         logged = EventAccumulator(str(Path(run, "tensorboard"))).Reload().Scalars("train/loss")
     theirs = np.reshape(Twin.latest.losses, (-1, WINDOW)).mean(1)

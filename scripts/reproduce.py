@@ -10,12 +10,13 @@ from results.rows import ROWS, Row
 from datamodules import InputError
 from fewshot import configure_process
 from fewshot.cli import run as run_command
+from fewshot.cli.repeats import keep_last
 from fewshot.reports.results import read_result, result_bytes
 from fewshot.runs.folder import RunFolder
 
 
 def fewshot(*arguments: object) -> None:
-    if status := run_command(list(map(str, arguments))):
+    if status := run_command(keep_last(list(map(str, arguments)))):
         sys.exit(status)
 
 
@@ -45,11 +46,13 @@ def reproduce(row: Row, runs: Path, root: Path | None) -> None:
 def publish(run: Path, name: str, options: list[object]) -> None:
     """Test the run, unless it has been, and copy the result into the docs."""
     if not (tested := run / "results" / name).exists():
+        tested.parent.mkdir(exist_ok=True)
         fewshot("test", "--run_dir", run, *options, "--output", tested)
     result = read_result(tested)
     # Four digits keep a committed file small. The summaries were computed before rounding.
     for values in result["per_episode"].values():
         values[:] = [value and float(f"{value:.4g}") for value in values]
+    (RESULTS / name).parent.mkdir(exist_ok=True)
     (RESULTS / name).write_bytes(result_bytes(result))
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fewshot.cli
-from tests.helpers import make_mini_imagenet, make_omniglot, make_photos
+from fewshot.cli.repeats import keep_last
+from tests.helpers import make_cifar, make_mini_imagenet, make_omniglot, make_photos
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,11 +53,22 @@ def photos(tmp_path_factory):
     return make_photos(tmp_path_factory.mktemp("photos"), classes=15, images=8)
 
 
+@pytest.fixture(scope="session")
+def cifar(tmp_path_factory):
+    return make_cifar(tmp_path_factory.mktemp("cifar")) / "pickled"
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
     """Runs a command line in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
     return lambda line: fewshot.cli.run(shlex.split(line))
+
+
+@pytest.fixture
+def overriding_cli(cli):
+    """Like `cli`, for lines that end by overriding earlier options. As typed, they would be sweeps."""
+    return lambda line: cli(shlex.join(keep_last(shlex.split(line))))
 
 
 @pytest.fixture(scope="session")

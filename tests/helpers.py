@@ -1,6 +1,7 @@
 """Small data sets, and a small learner of every kind."""
 
 import io
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -165,6 +166,22 @@ def make_mini_imagenet(root, classes, images):
             for i in range(images):
                 image = Image.fromarray(random.integers(256, size=(6, 6, 3), dtype=np.uint8)).resize((84, 84))
                 image.save(root / split / name / f"{name}{2 * i + 1:08}.jpg")
+    return root
+
+
+def make_cifar(root):
+    """Three random images of each class, in `pickled/` and in `folders/`."""
+    random = np.random.default_rng(0)
+    names = sorted(name for split in datamodules.CIFARFS.class_names.values() for name in split.split())
+    (pickles := root / "pickled" / "cifar-100-python").mkdir(parents=True)
+    (pickles / "meta").write_bytes(pickle.dumps({"fine_label_names": names}))
+    for part, each in (("train", 2), ("test", 1)):
+        labels = random.permutation(np.repeat(range(100), each)).tolist()
+        pixels = random.integers(256, size=(len(labels), 3, 32, 32), dtype=np.uint8)
+        (pickles / part).write_bytes(pickle.dumps({"data": pixels.reshape(-1, 3072), "fine_labels": labels}))
+        for i, (label, image) in enumerate(zip(labels, pixels, strict=True)):
+            (folder := root / "folders" / part / names[label]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image.transpose(1, 2, 0)).save(folder / f"{999 - i}.png")
     return root
 
 

@@ -1,6 +1,7 @@
 """A user's own labelled texts."""
 
 import warnings
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +20,7 @@ from datamodules.storage.cache import Pixels, cached_images
 from datamodules.storage.copies import distinct
 from datamodules.storage.digests import digest_of
 from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE, MULTILINGUAL_BACKBONE
-from datamodules.storage.items import ArrayItems
+from datamodules.storage.items import ArrayItems, Ids
 from datamodules.storage.names import folded
 from datamodules.storage.notices import Notices
 from datamodules.storage.sentences import SentenceModel, TextFormat, checked_text
@@ -27,6 +28,17 @@ from datamodules.tables.files import idle_reading, read_table
 from datamodules.tables.raw import Reading
 
 _TEXTS_AT_ONCE = 1024
+
+
+class Embeddings(ArrayItems):
+    """Known by their texts, because an embedding's last bits differ between machines."""
+
+    def __init__(self, rows: torch.Tensor, texts: list[str]) -> None:
+        super().__init__(rows)
+        self._checksums = np.array([zlib.crc32(text.encode()) for text in texts])
+
+    def checksums(self, ids: Ids) -> list[int]:
+        return [*map(int, self._checksums[ids])]
 
 
 class Text(EpisodicDataModule):
@@ -137,7 +149,7 @@ class Text(EpisodicDataModule):
         stored = cached_images(f"text-{digest}", self.root, [self.root], lambda: (labels, embedded())).items.rows
         if self._trained and not self._trained.identity:  # Format 2 knew a model by its name, and its runs still do.
             digest = digest_of(ascii((self.backbone, texts)).encode())
-        return self._trained or model.format, ClassTasks(ArrayItems(stored.view(torch.float32)), classes, digest)
+        return self._trained or model.format, ClassTasks(Embeddings(stored.view(torch.float32), texts), classes, digest)
 
     def load(self, split: Split) -> ClassTasks:
         everything = self._contents[1]

@@ -1,5 +1,6 @@
 """Telling identifiers from measurements by their values. Numbers issued class by class give the class away."""
 
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -42,12 +43,18 @@ def never_repeats(values: Values) -> bool:
 
 
 def is_counter(values: Values) -> bool:
-    return bool((values % 1 == 0).all()) and (evenly_spaced(values) or never_repeats(values))
+    return bool((values == np.floor(values)).all()) and (evenly_spaced(values) or never_repeats(values))
+
+
+@lru_cache(maxsize=1)
+def _shuffle(count: int) -> Ids:
+    return np.argsort(np.arange(count) * 0.618034 % 1)
 
 
 def sorts_classes(values: Values, classes: Ids) -> tuple[bool, bool]:
     """Whether sorting by `values` nearly sorts the classes, and whether they then follow on with no margin."""
-    order = np.lexsort((np.arange(len(values)) * 0.618034 % 1, values))  # Ties must not keep the rows' order.
+    shuffled = _shuffle(len(values))  # Ties must not keep the rows' order.
+    order = shuffled[values[shuffled].argsort()]
     changes, gaps, counts = np.diff(classes[order]) != 0, np.diff(values[order]), np.bincount(classes)
     fewest, by_chance = np.count_nonzero(counts) - 1, len(values) - counts @ counts / len(values)
     if by_chance < fewest + 2 or changes.sum() > fewest + (by_chance - fewest) / 4:
@@ -59,7 +66,7 @@ def sorts_classes(values: Values, classes: Ids) -> tuple[bool, bool]:
 
 def suspicion(values: Values, classes: Ids | None, is_date: bool) -> Suspicion:
     """How much a column without missing values looks like an identifier. In regression there are no `classes`."""
-    distinct, whole = np.unique(values), bool((values % 1 == 0).all())
+    distinct, whole = np.unique(values), bool((values == np.floor(values)).all())
     if abs(distinct[0]) > max(2**53, 1e9 * np.ptp(distinct)):  # It differs only in digits that a float cannot hold.
         return "issued"
     if classes is None:

@@ -1,7 +1,4 @@
-"""Meta-train a learner. Running the same command again resumes it.
-
-Repeat an option to sweep it: --seed_everything 0 --seed_everything 1.
-"""
+"""Meta-train a learner. The same command again resumes it. Repeat an option to sweep it."""
 
 import copy
 import shlex

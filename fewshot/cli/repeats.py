@@ -42,13 +42,27 @@ def without(options: Sequence[str], name: str) -> list[str]:
     return [word for i, word in enumerate(words) if name not in words[max(0, i - 1) : i + 1]]
 
 
-def combinations(options: Sequence[str], can_sweep: Callable[[str], bool]) -> list[Combination]:
-    """Each combination of the repeated options' values. Repeating one that cannot be swept is an error."""
-    words, places = split_words(options), defaultdict(list)
+def _places(words: Sequence[str]) -> dict[str, list[int]]:
+    """Where each option that takes one value stands."""
+    places = defaultdict(list)
     for i, word in enumerate(words[:-1]):
         for name in option_names([word]):
             if not (_ACCUMULATING.fullmatch(name) or word.endswith("+") or words[i + 1].startswith("--")):
                 places[name].append(i)
+    return places
+
+
+def keep_last(options: Sequence[str]) -> list[str]:
+    """The words with only the last value of each option, for a program that appends to a command to override it."""
+    words = split_words(options)
+    dropped = {j for places in _places(words).values() for i in places[:-1] for j in (i, i + 1)}
+    return [word for i, word in enumerate(words) if i not in dropped]
+
+
+def combinations(options: Sequence[str], can_sweep: Callable[[str], bool]) -> list[Combination]:
+    """Each combination of the repeated options' values. Repeating one that cannot be swept is an error."""
+    words = split_words(options)
+    places = _places(words)
     values = {name: list(dict.fromkeys(words[i + 1] for i in each)) for name, each in places.items()}
     swept = {name: each for name, each in values.items() if len(each) > 1}
     for name in swept:

@@ -20,8 +20,4 @@ part/cifar-metric:
   data: {train_ways: 20, train_queries: 5, tasks_per_step: 1}
 
 cifarfs-maml: {extends: [part/cifar-gradient]}
-cifarfs-protonet: {extends: [part/cifar-metric]}
-cifarfs-fomaml: {extends: [part/cifar-gradient]}
-cifarfs-matching: {extends: [part/cifar-metric]}
-cifarfs-ridge: {extends: [part/cifar-metric]}
-cifarfs-simpleshot: {data: {supervised_batch: 120}}
+cifarfs-protonet: {extends: [part/cifar-metric], model: {temperature: 64.0}}

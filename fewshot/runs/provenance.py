@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from lightning import Trainer
 
-from datamodules import TaskStream
+from datamodules import TaskStream, Text
 from fewshot.training.leaks import Seen
 
 
@@ -48,6 +48,8 @@ class RunRecord:
             return False
         if self.validation:
             return self.validation == data.tasks("val").fingerprint
+        if isinstance(data, Text):  # Its fingerprint covers every text. Format 2 kept checksums of inexact embeddings.
+            return True
         return not self.validated_on or sorted(self.validated_on) == sorted(Seen.of(data, "val").examples)
 
     def note_hardware(self, trainer: Trainer) -> None:

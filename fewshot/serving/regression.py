@@ -101,7 +101,7 @@ class TableRegression:
             for task in sorted(tasks.keys() - set(self.unanswered)):
                 adapted, rows = self.adapted(task), tasks[task]
                 centre[rows], half[rows] = _outputs(adapted, x[rows]), half_width(adapted, coverage)
-                require_finite(centre[rows], lambda i: f"row {table.rows[rows[i]]} of {query}")  # noqa: B023
+                require_finite(centre[rows], lambda i: f"row {table.rows[rows[i]] + table.header_row} of {query}")  # noqa: B023
         centre, half = centre * self.format.deviation[-1] + self.format.mean[-1], half * self.format.deviation[-1]
         parts = centre, centre - half, centre + half
         numbers = ([x if math.isfinite(x) else None for x in part.tolist()] for part in parts)

@@ -20,6 +20,7 @@ import fewshot.cli
 from benchmarks.peers import PEERS, stock_network
 from benchmarks.workloads import fit_options
 from fewshot.cli.process import configure_process, keep_freed_memory, quieten_lightning
+from fewshot.cli.repeats import keep_last
 
 _rounds: Any = None
 
@@ -71,7 +72,7 @@ def _fit(name: str, root: str | None, callback: str, *extra: str) -> None:
     quieten_lightning()  # Again, because importing a peer can undo it.
     with tempfile.TemporaryDirectory() as folder:
         quiet = ["--trainer.callbacks+", f"{__name__}.{callback}", "--run_dir", folder]
-        fewshot.cli.run(["fit", *fit_options(name, root), *quiet, *extra])
+        fewshot.cli.run(keep_last(["fit", *fit_options(name, root), *quiet, *extra]))
 
 
 def first_step(name: str, root: str | None, *extra: str) -> tuple[Any, Any]:

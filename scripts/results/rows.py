@@ -88,6 +88,8 @@ _SMALL_TEST = "--data.test_episodes 600 --data.queries 5"
 ROWS = {
     row.name: row
     for row in (
+        Row("cifarfs", "maml", bfloat16=False, variant=HEAD_ONLY),
+        Row("cifarfs", "protonet", bfloat16=False),
         *(
             Row("omniglot", m, _ANY_WAYS[:3], variant=HEAD_ONLY, test_options=_SMALL_TEST * (m in _STEPPING[1:4]))
             for m in _STEPPING

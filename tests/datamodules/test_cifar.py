@@ -1,32 +1,19 @@
 """CIFAR-FS and FC100, from either layout."""
 
-import pickle
-
-import numpy as np
 import pytest
-from PIL import Image
 from torch.testing import assert_close
 
 from datamodules import CIFARFS, FC100, InputError
 from datamodules.sampling.episode import SPLITS
+from tests.helpers import make_cifar
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .* split in")
-NAMES = sorted(name for names in CIFARFS.class_names.values() for name in names.split())
 
 
 @pytest.fixture(scope="module")
 def layouts(tmp_path_factory):
     """torchvision's pickles and folders of images, which hold three pictures of each class in different orders."""
-    root, random = tmp_path_factory.mktemp("cifar"), np.random.default_rng(0)
-    (pickles := root / "pickled" / "cifar-100-python").mkdir(parents=True)
-    (pickles / "meta").write_bytes(pickle.dumps({"fine_label_names": NAMES}))
-    for part, each in (("train", 2), ("test", 1)):
-        labels = random.permutation(np.repeat(range(100), each)).tolist()
-        pixels = random.integers(256, size=(len(labels), 3, 32, 32), dtype=np.uint8)
-        (pickles / part).write_bytes(pickle.dumps({"data": pixels.reshape(-1, 3072), "fine_labels": labels}))
-        for i, (label, image) in enumerate(zip(labels, pixels, strict=True)):
-            (folder := root / "folders" / part / NAMES[label]).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image.transpose(1, 2, 0)).save(folder / f"{999 - i}.png")
+    root = make_cifar(tmp_path_factory.mktemp("cifar"))
     return root / "pickled", root / "folders"
 
 

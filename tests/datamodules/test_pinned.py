@@ -41,7 +41,7 @@ SOURCES = {
     "omniglot, lake": lambda get: datamodules.Omniglot(get("real_data"), split="lake", supervised_batch=8),
     "mini-imagenet": lambda get: datamodules.MiniImageNet(get("real_data"), crop_size=48, queries=2),
     "folder": lambda get: datamodules.ImageFolder(get("photos"), size=16, augment=True),
-    "table, classes": lambda get: table(get, label="kind"),
+    "table, classes": lambda get: table(get, label="kind", keep=["x"]),
     "table, tasks": lambda get: table(get, task="kind", target="y"),
     "data set": lambda get: datamodules.FromDataset(Noisy(), queries=2),
     "learn2learn": task_sets,

@@ -113,7 +113,7 @@ def other_value(name, value):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_option_of_a_method_a_network_or_a_source_acts_or_is_refused(
-    family, cli, omniglot, mini_imagenet, photos, monkeypatch
+    family, overriding_cli, omniglot, mini_imagenet, photos, monkeypatch
 ):
     for module in ("fewshot.reports.figures", "fewshot.cli.evaluate"):
         monkeypatch.setattr(f"{module}.evaluation_figures", lambda *_: {})
@@ -128,7 +128,7 @@ def test_each_option_of_a_method_a_network_or_a_source_acts_or_is_refused(
         return fewshot.evaluate(run, extra or None)["per_episode"]
 
     def outcome(extra):
-        cli(f"{fit} {extra} --run_dir {(run := str(next(runs)))}")
+        overriding_cli(f"{fit} {extra} --run_dir {(run := str(next(runs)))}")
         validation = stored(run)["fewshot"]["run"]["validations"][-1]["loss"]
         return [x.tolist() for x in stored(run)["state_dict"].values()], validation, scores(run)
 
@@ -273,16 +273,16 @@ def test_an_option_in_a_file_or_given_twice_is_not_passed_over(cli):
             cli(line)
 
 
-def test_early_stopping_follows_validations_at_any_interval(cli):
+def test_early_stopping_follows_validations_at_any_interval(overriding_cli):
     stopper = "--trainer.callbacks EarlyStopping --trainer.callbacks.min_delta 99 --trainer.callbacks.monitor"
     with pytest.raises(InputError, match="val/loss"):
-        cli(f"{SINE} {stopper} val_loss")
-    assert cli(f"{SINE} --trainer.max_steps 30 --trainer.val_check_interval 1 {stopper} val/loss") == 0
+        overriding_cli(f"{SINE} {stopper} val_loss")
+    assert overriding_cli(f"{SINE} --trainer.max_steps 30 --trainer.val_check_interval 1 {stopper} val/loss") == 0
     assert stored("run")["global_step"] == 4
 
 
 def test_a_preset_takes_bfloat16_where_the_processor_has_it_and_a_run_keeps_what_it_began_in(
-    cli, omniglot, monkeypatch
+    overriding_cli, omniglot, monkeypatch
 ):
     def precision(run, has_it, options=""):
         seen = []
@@ -291,7 +291,7 @@ def test_a_preset_takes_bfloat16_where_the_processor_has_it_and_a_run_keeps_what
             "fewshot.cli.progress.Announcer.on_fit_end", lambda _, trainer, __: seen.append(trainer.precision)
         )
         small = f"--data.root {omniglot} --data.train_ways 2 --model.network.filters 4 --trainer.limit_val_batches 0"
-        cli(f"fit --preset omniglot-protonet --run_dir {run} {small} --trainer.max_steps 1 {options}")
+        overriding_cli(f"fit --preset omniglot-protonet --run_dir {run} {small} --trainer.max_steps 1 {options}")
         return seen[0]
 
     assert precision("a", True) == precision("a", False, "--trainer.max_steps 2") == "bf16-mixed"

@@ -23,13 +23,13 @@ from fewshot.runs.folder import RunFolder
 from tests.helpers import command, stored
 
 SINE = "fit --preset sinusoid-maml --run_dir run --data.val_episodes 4 --data.test_episodes 9 --trainer.max_steps"
+AGAIN = f"{SINE} 7 --trainer.val_check_interval 3 --trainer.log_every_n_steps 2"
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
-    options = f"{SINE} 7 --trainer.val_check_interval 3 --trainer.log_every_n_steps 2 --run_dir {folder}"
-    assert fewshot.cli.run(options.split()) == 0
+    assert fewshot.cli.run(AGAIN.replace("--run_dir run", f"--run_dir {folder}").split()) == 0
     return folder
 
 
@@ -37,9 +37,6 @@ def finished(tmp_path_factory):
 def run(finished, cli):
     """A copy of a finished run, as ./run."""
     return Path(shutil.copytree(finished, "run"))
-
-
-AGAIN = f"{SINE} 7 --trainer.val_check_interval 3 --trainer.log_every_n_steps 2"
 
 
 def snapshot(folder):
@@ -66,7 +63,8 @@ def test_a_result_states_its_protocol_and_agrees_with_its_own_episodes(run, cli)
     cli("test --run_dir run --output out.json")
     result = json.loads(Path("out.json").read_text())
     losses = result["per_episode"]["loss"]
-    expected = statistics.mean(losses), 1.96 * statistics.stdev(losses) / 3, statistics.median(losses)
+    # Student's t with 8 degrees of freedom.
+    expected = statistics.mean(losses), 2.306004 * statistics.stdev(losses) / 3, statistics.median(losses)
     assert list(result["loss"].values()) == pytest.approx(expected)
     assert [result[key] for key in ("method", "episodes", "shots", "transductive")] == ["MAML", 9, 10, False]
     assert result["curve"]["loss"][-1] == pytest.approx(expected[0]) and "accuracy" not in result
@@ -84,27 +82,27 @@ def test_another_protocol_is_honoured_and_gets_its_own_file(run, cli):
     assert len({result["data"]["fingerprint"] for result in results.values()}) == 2
 
 
-def test_a_finished_run_is_left_alone_and_other_settings_are_listed(run, cli):
+def test_a_finished_run_is_left_alone_and_other_settings_are_listed(run, overriding_cli):
     before = snapshot(run)
-    assert cli(AGAIN) == 0
+    assert overriding_cli(AGAIN) == 0
     with pytest.raises(InputError, match=r"(?s)model.lr: 0.005 there, 0.1 here.*seed_everything: 0 there, 1 here"):
-        cli(f"{AGAIN} --model.lr 0.1 --seed_everything 1")
+        overriding_cli(f"{AGAIN} --model.lr 0.1 --seed_everything 1")
     with pytest.raises(InputError, match="max_steps: 7 there, 5 here"):
-        cli(f"{AGAIN} --trainer.max_steps 5")
+        overriding_cli(f"{AGAIN} --trainer.max_steps 5")
     assert snapshot(run) == before
 
 
-def test_a_higher_max_steps_extends_a_run_on_the_same_validation_steps(run, cli):
+def test_a_higher_max_steps_extends_a_run_on_the_same_validation_steps(run, overriding_cli):
     constant = f"{AGAIN} --model.schedule constant --run_dir"
     for line in (
         f"{constant} extended",
         f"{constant} extended --trainer.max_steps 13",
         f"{constant} whole --trainer.max_steps 13",
     ):
-        cli(line)
+        overriding_cli(line)
     assert [entry["step"] for entry in stored("extended")["fewshot"]["run"]["validations"]] == [3, 6, 7, 9, 12, 13]
     torch.testing.assert_close(stored("extended")["state_dict"], stored("whole")["state_dict"], rtol=0, atol=0)
-    cli("fit --config whole/config.yaml --run_dir copy")
+    overriding_cli("fit --config whole/config.yaml --run_dir copy")
     torch.testing.assert_close(stored("copy")["state_dict"], stored("whole")["state_dict"], rtol=0, atol=0)
 
 
@@ -146,19 +144,19 @@ def test_the_working_folder_is_not_searched_for_a_strangers_modules(run):
     assert subprocess.run([sys.executable, "-P", "-c", probe, "test"], cwd=run).returncode == 0
 
 
-def test_two_jobs_cannot_write_to_one_folder(run, cli):
+def test_two_jobs_cannot_write_to_one_folder(run, overriding_cli):
     with RunFolder(run).locked(), pytest.raises(InputError, match="Another job"):
-        cli(f"{AGAIN} --trainer.max_steps 9")
+        overriding_cli(f"{AGAIN} --trainer.max_steps 9")
 
 
-def test_a_full_disk_leaves_the_previous_checkpoint(run, cli, monkeypatch):
+def test_a_full_disk_leaves_the_previous_checkpoint(run, overriding_cli, monkeypatch):
     def full(descriptor):
         if "ckpt" in os.readlink(f"/proc/self/fd/{descriptor}"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(InputError, match="No space left"):
-        cli(f"{AGAIN} --trainer.max_steps 9")
+        overriding_cli(f"{AGAIN} --trainer.max_steps 9")
     assert stored(run)["global_step"] == 7 and len(list((run / "checkpoints").iterdir())) == 2
 
 
@@ -234,22 +232,22 @@ def test_the_command_prints_bad_input_as_one_line():
     assert process.returncode == 2
 
 
-def test_a_backbone_starts_another_method_and_a_leaking_split_is_refused(cli, omniglot, photos):
+def test_a_backbone_starts_another_method_and_a_leaking_split_is_refused(overriding_cli, omniglot, photos):
     small = f"--data.root {omniglot} --model.network.filters 4 --trainer.max_steps 1 --trainer.limit_val_batches 0"
-    cli(f"fit --preset omniglot-simpleshot --run_dir a {small}")
-    cli(f"fit --preset omniglot-boil --run_dir b {small} --model.lr 0 --init_from a")
+    overriding_cli(f"fit --preset omniglot-simpleshot --run_dir a {small}")
+    overriding_cli(f"fit --preset omniglot-boil --run_dir b {small} --model.lr 0 --init_from a")
     first, second = (fewshot.load(name).network.blocks.state_dict() for name in "ab")
     torch.testing.assert_close(first, second)
     with pytest.raises(InputError, match="differs from this one"):
-        cli(f"fit --preset omniglot-ridge --run_dir c {small} --model.network.filters 5 --init_from a")
+        overriding_cli(f"fit --preset omniglot-ridge --run_dir c {small} --model.network.filters 5 --init_from a")
     with pytest.raises(InputError, match="strided is False there"):
-        cli(f"fit --preset omniglot-joint --run_dir c {small} --init_from a")
+        overriding_cli(f"fit --preset omniglot-joint --run_dir c {small} --init_from a")
     with pytest.raises(InputError, match=r"trained on .*Angelic"):
-        cli("test --run_dir a --data.split lake")
+        overriding_cli("test --run_dir a --data.split lake")
     with pytest.raises(InputError, match=r"5 outputs.*3-way"):
-        cli("test --run_dir b --data.ways 3")
+        overriding_cli("test --run_dir b --data.ways 3")
     other = f"--data datamodules.ImageFolder --data.root {photos} --data.queries 2 --data.test_episodes 3"
-    cli(f"test --run_dir a {other} --output o.json")
+    overriding_cli(f"test --run_dir a {other} --output o.json")
     assert json.loads(Path("o.json").read_text())["data"]["name"] == "ImageFolder"
 
 
@@ -270,7 +268,7 @@ def faults(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:The .* split in .* images, not")
 @pytest.mark.parametrize("name", presets.names())
-def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, table, tiny_bert, faults):
+def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, cifar, photos, table, tiny_bert, faults):
     """With fewer tasks, examples and filters, which the made-up data and the time allow."""
     settings = presets.settings(name)
     data, model = settings["data"]["init_args"], settings["model"]["init_args"]
@@ -280,6 +278,8 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, photos, t
     roots = {
         "Omniglot": omniglot,
         "MiniImageNet": mini_imagenet,
+        "CIFARFS": cifar,
+        "FC100": cifar,
         "ImageFolder": f"{photos} --data.size 16",
         "Table": f"{table} --data.label kind",
         "Text": f"texts.csv --data.backbone {tiny_bert}",

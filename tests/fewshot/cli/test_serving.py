@@ -191,7 +191,7 @@ def test_compare_groups_seeds_pairs_episodes_and_refuses_other_protocols(cli):
         cli(
             f"fit --preset sinusoid-maml --run_dir {name} --trainer.max_steps 1 --trainer.limit_val_batches 0 {options}"
         )
-        cli(f"test --run_dir {name} --data.test_episodes {31 if len(losses) == 2 else 30} --output result.json")
+        cli(f"test --run_dir {name} --data.test_episodes {30 if len(losses) == 2 else 31} --output result.json")
         losses[name] = np.array(json.loads(Path("result.json").read_text())["per_episode"]["loss"][:30])
     cli("compare $c_1$ a b --output table.csv")
     best, other = rows("table.csv")

@@ -66,7 +66,7 @@ def test_a_command_replaces_its_own_output_and_no_other_file(line, shop, cli):
         taken = [path for path in Path().rglob(f"*{suffix}") if not path.stem.startswith(("out", "compare"))]
         before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
         for path in (*taken, f"run/checkpoints/new{suffix}", f"sales.csv/new{suffix}"):
-            with pytest.raises(InputError, match=r"Name another file|not a folder|must be a"):
+            with pytest.raises(InputError, match=r"Name another|not be overwritten|not a folder|must be a"):
                 cli(f"{line} {path}")
         assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
         assert cli(f"{line} out{suffix}") == cli(f"{line} out{suffix}") == 0
@@ -103,12 +103,12 @@ def test_large_predictions_keep_their_digits_and_none_is_nan(shop, cli):
 
 
 @pytest.mark.parametrize("validation", ["", "--trainer.limit_val_batches 0"])
-def test_a_last_step_that_diverges_does_not_finish(validation, cli, capsys):
+def test_a_last_step_that_diverges_does_not_finish(validation, overriding_cli, capsys):
     for _ in range(2):
         with pytest.raises(InputError, match="diverged"):
-            cli(f"{SINE} run --trainer.max_steps 1 --model.optimizer sgd --model.lr 1e4 {validation}")
+            overriding_cli(f"{SINE} run --trainer.max_steps 1 --model.optimizer sgd --model.lr 1e4 {validation}")
     with pytest.raises(InputError, match="diverged"):
-        cli("test --run_dir run")
+        overriding_cli("test --run_dir run")
     assert "inished" not in capsys.readouterr().out
 
 
@@ -162,9 +162,9 @@ def own(cli, monkeypatch):
     sys.modules.pop("own_methods", None)
 
 
-def test_a_users_metric_stands_under_its_own_name_and_may_pick_the_checkpoint(own, cli, capsys):
+def test_a_users_metric_stands_under_its_own_name_and_may_pick_the_checkpoint(own, overriding_cli, capsys):
     for name, options in {"a": "", "b": "--model.monitor calm"}.items():
-        cli(f"{SINE} {name} {own} --trainer.max_steps 12 --trainer.val_check_interval 4 {options}")
+        overriding_cli(f"{SINE} {name} {own} --trainer.max_steps 12 --trainer.val_check_interval 4 {options}")
     history = stored("a")["fewshot"]["run"]["validations"]
     assert stored("a", "best")["global_step"] == min(history, key=lambda entry: entry["loss"])["step"]
     assert (
@@ -175,7 +175,7 @@ def test_a_users_metric_stands_under_its_own_name_and_may_pick_the_checkpoint(ow
     assert {"train/mae", "val/mae", "val/mae_before"} <= set(
         EventAccumulator("a/tensorboard").Reload().Tags()["scalars"]
     )
-    cli("test --run_dir a --trust own_methods")
+    overriding_cli("test --run_dir a --trust own_methods")
     learner, data = fewshot.load("a", trust=["own_methods"]), datamodules.Sinusoid(queries=100)
     errors = [
         (learner.adapt(x, y)(q) - t).abs().mean().item() for x, y, q, t in (data.episode("test", i) for i in range(6))
@@ -185,10 +185,10 @@ def test_a_users_metric_stands_under_its_own_name_and_may_pick_the_checkpoint(ow
         "accuracy" not in capsys.readouterr().out
         and fewshot.evaluate("a", trust=["own_methods"])["mae"] == result("a/results/test.json")["mae"]
     )
-    cli("compare a --output table.csv")
+    overriding_cli("compare a --output table.csv")
     assert float(rows("table.csv")[0]["mae"]) == pytest.approx(np.mean(errors), rel=1e-5)
     with pytest.raises(InputError, match="monitor must be one of"):
-        cli(f"{SINE} c {own} --model.monitor mse")
+        overriding_cli(f"{SINE} c {own} --model.monitor mse")
 
 
 def test_compare_ranks_only_like_with_like_and_drops_no_row(own, cli):
