@@ -19,6 +19,7 @@ from .sources.cifar import FC100 as FC100
 from .sources.from_dataset import FromDataset as FromDataset
 from .sources.from_gymnasium import FromGymnasium as FromGymnasium
 from .sources.from_learn2learn import FromLearn2Learn as FromLearn2Learn
+from .sources.generator import TaskGenerator as TaskGenerator
 from .sources.image_folder import ImageFolder as ImageFolder
 from .sources.mini_imagenet import MiniImageNet as MiniImageNet
 from .sources.navigation import Navigation as Navigation

@@ -1,6 +1,7 @@
 """The base of every DataModule of support and query sets."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -124,6 +125,10 @@ class EpisodicDataModule(TaskStream):
         elif shapes:
             protocol = dict.fromkeys(protocol)
         return protocol | {"sampling": self.sampling, "query_imbalance": self.query_imbalance}
+
+    def figures(self, episode: Episode, predict: Callable[[Any], Any]) -> dict[str, Any]:
+        """Matplotlib figures of an evaluation's first episode, by name, given a learner's predictor for it."""
+        return {}
 
     def forget(self, *cached: str) -> None:
         """Have the splits loaded anew, and these cached properties with them."""

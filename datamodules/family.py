@@ -27,7 +27,7 @@ class PolicyDimensions(NamedTuple):
 
 
 class TaskFamily(TaskStream):
-    """Each task, and all chance in its rollouts, is a pure function of (seed, split, index). Subclasses write `draw`.
+    """Each task, and all randomness in its rollouts, is a pure function of (seed, split, index). Subclasses write `draw`.
 
     Args:
         rollouts: The episodes that a method learns from: at each of its gradient steps or, in RL², one after another.

@@ -55,7 +55,7 @@ def queries_of(inputs: Any, y: np.ndarray) -> Iterator[Queries]:
                 else:
                     fitted = (classifier := fewshot.Classifier().fit(inputs.iloc[support], labels)).fitted_
                     head, x = fitted.head, fitted.encoder.embed(classifier.values_of(inputs.iloc[rows]))
-                logits = head.opinions(x) @ head.calibration.weights
+                logits = head.ensemble(x) @ head.calibration.weights
                 parts.append((logits.double(), head.one_shot_evidence(x, logits).double(), torch.from_numpy(truth)))
         yield Queries(*map(torch.cat, zip(*parts, strict=True)))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import datamodules
 import fewshot
-from fewshot.adaptation.rollouts import Moment, roll_out
+from fewshot.rl.rollouts import Moment, roll_out
 
 TASKS = 10_000
 Choose = Callable[["Experience", Tensor], Tensor]

@@ -34,26 +34,26 @@ class Augment:
 
     def __call__(self, images: Tensor, draws: Draws) -> Tensor:
         """Augment (tasks, examples, channels, height, width) images with values in [0, 1]."""
-        chance = torch.from_numpy(2 * draws.uniform(images.shape[1], 9) - 1).flatten(0, 1)
-        chance = chance.to(images.dtype).to(images.device, non_blocking=True)
-        flat = self._resample(images.flatten(0, 1), chance[:, :6])
-        return (self._recolour(flat, chance[:, 6:]) if self.jitter else flat).unflatten(0, images.shape[:2])
+        uniform = torch.from_numpy(2 * draws.uniform(images.shape[1], 9) - 1).flatten(0, 1)
+        uniform = uniform.to(images.dtype).to(images.device, non_blocking=True)
+        flat = self._resample(images.flatten(0, 1), uniform[:, :6])
+        return (self._recolour(flat, uniform[:, 6:]) if self.jitter else flat).unflatten(0, images.shape[:2])
 
-    def _resample(self, images: Tensor, chance: Tensor) -> Tensor:
-        side = self.largest - (self.largest - self.crop) * chance[:, :2].abs()
-        centre = (1 - side + 2 * self.shift) * chance[:, 2:4]
-        angle = math.radians(self.turn) * chance[:, 4]
+    def _resample(self, images: Tensor, uniform: Tensor) -> Tensor:
+        side = self.largest - (self.largest - self.crop) * uniform[:, :2].abs()
+        centre = (1 - side + 2 * self.shift) * uniform[:, 2:4]
+        angle = math.radians(self.turn) * uniform[:, 4]
         width, height = side.unbind(1)
         if self.flip:
-            width = width.copysign(chance[:, 5])
+            width = width.copysign(uniform[:, 5])
         cos, sin = angle.cos(), angle.sin()
         matrix = torch.stack([width * cos, -height * sin, centre[:, 0], width * sin, height * cos, centre[:, 1]], dim=1)
         shape = [*images.shape[:2], *(self.size or side for side in images.shape[2:])]
         grid = F.affine_grid(matrix.view(-1, 2, 3), shape, align_corners=False)
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
-    def _recolour(self, images: Tensor, chance: Tensor) -> Tensor:
-        brightness, saturation, contrast = (1 + self.jitter * chance.T)[..., None, None, None]
+    def _recolour(self, images: Tensor, uniform: Tensor) -> Tensor:
+        brightness, saturation, contrast = (1 + self.jitter * uniform.T)[..., None, None, None]
         grey = images.mean(1, keepdim=True)
         images = grey.lerp(images, saturation)
         images = grey.mean((2, 3), keepdim=True).lerp(images, contrast)

@@ -77,10 +77,10 @@ class Environments(ABC):
         return torch.as_tensor(values).to(self.device, self.dtype)
 
     @abstractmethod
-    def play(self, rollouts: int, chance: Draws) -> Play:
+    def play(self, rollouts: int, rng: Draws) -> Play:
         """One episode in each of `rollouts` copies of each task. Whatever follows an episode's end is ignored.
 
-        Draw all chance before the first step: how many steps are taken depends on the other tasks too.
+        Draw all randomness before the first step: how many steps are taken depends on the other tasks too.
         """
 
 

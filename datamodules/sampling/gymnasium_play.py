@@ -89,9 +89,9 @@ class GymnasiumTasks(Environments):
             raise InputError("Each rollout needs an environment of its own. Make a new one at each call.")
         return envs
 
-    def play(self, rollouts: int, chance: Draws) -> Play:
+    def play(self, rollouts: int, rng: Draws) -> Play:
         envs, shape, flattened = self._environments(rollouts), (len(self), rollouts), self.translator.flattened
-        seeds = (chance.uniform(rollouts) * 2**self._seed_bits).astype(np.int64).ravel().tolist()
+        seeds = (rng.uniform(rollouts) * 2**self._seed_bits).astype(np.int64).ravel().tolist()
         seen = [flattened(env.reset(seed=seed)[0]) for env, seed in zip(envs, seeds, strict=True)]
         running, film = np.ones(len(envs), bool), list[Image.Image]()
         if self.films is not None:

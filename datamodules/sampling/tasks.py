@@ -19,7 +19,7 @@ _PLENTY = 2**40
 
 
 class Tasks(ABC):
-    """A distribution over tasks. It holds no sampling state: all chance comes from the `Draws`."""
+    """A distribution over tasks. It holds no sampling state: all randomness comes from the `Draws`."""
 
     #: Whether every class has a support example by construction, so that no episode need be checked for it.
     complete = False

@@ -19,8 +19,8 @@ class Arms(Environments):
         super().__init__(draws)
         self.spaces, self.chances = Spaces(1, arms), torch.from_numpy(draws.uniform(arms))
 
-    def play(self, rollouts: int, chance: Draws) -> Play:
-        luck = self.tensor(chance.uniform(rollouts))
+    def play(self, rollouts: int, rng: Draws) -> Play:
+        luck = self.tensor(rng.uniform(rollouts))
         nothing, over = torch.ones_like(luck)[..., None], torch.ones_like(luck, dtype=torch.bool)
         arm = yield nothing
         yield Transition(nothing, self.tensor(luck < self.tensor(self.chances).gather(1, arm)), over, ~over)

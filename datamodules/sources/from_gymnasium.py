@@ -27,7 +27,7 @@ class FromGymnasium(TaskFamily):
     """Plays `make(generator)`, which returns the environment of one task.
 
     Args:
-        make: It must take all its chance from the NumPy generator. For the command line, pass it from a subclass.
+        make: It must take all its randomness from the NumPy generator. For the command line, pass it from a subclass.
         horizon: Truncate episodes at this many steps. By default, the environment's own limit.
         max_environments: The most that may be open at once. By default, a step's rollouts, or as many as will open.
         repeatable: Whether to refuse an environment with randomness that the seed does not control.

@@ -19,7 +19,7 @@ class Goals(Environments):
         super().__init__(draws)
         self.horizon, self.goals = horizon, torch.from_numpy(draws.uniform(2) - 0.5)
 
-    def play(self, rollouts: int, chance: Draws) -> Play:
+    def play(self, rollouts: int, rng: Draws) -> Play:
         goals = self.tensor(self.goals)[:, None]
         position = goals.new_zeros(len(self), rollouts, 2)
         never = torch.zeros_like(position[..., 0], dtype=torch.bool)

@@ -24,8 +24,8 @@ class Tables(Environments):
         self.transitions = torch.from_numpy(shares / shares.sum(-1, keepdims=True))
         self._thresholds = self.transitions.cumsum(-1)[..., :-1]
 
-    def play(self, rollouts: int, chance: Draws) -> Play:
-        noise, luck = (self.tensor(draw(self.horizon, rollouts)) for draw in (chance.normal, chance.uniform))
+    def play(self, rollouts: int, rng: Draws) -> Play:
+        noise, luck = (self.tensor(draw(self.horizon, rollouts)) for draw in (rng.normal, rng.uniform))
         means, thresholds = self.tensor(self.means), self.tensor(self._thresholds)
         one_hot, task = (
             self.tensor(np.eye(self.spaces.observations)),

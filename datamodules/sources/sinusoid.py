@@ -33,12 +33,12 @@ class Waves(Tasks):
 
     def draw(self, draws: Draws, size: EpisodeSize) -> Episode:
         points = size.shots + size.queries
-        chance = draws.uniform(3 + points, 1)
+        uniform = draws.uniform(3 + points, 1)
         amplitude, phase, frequency = (
-            low + (high - low) * chance[:, i, None]
+            low + (high - low) * uniform[:, i, None]
             for i, (low, high) in enumerate((self.amplitude, self.phase, self.frequency))
         )
-        x = self.inputs[0] + (self.inputs[1] - self.inputs[0]) * chance[:, 3:]
+        x = self.inputs[0] + (self.inputs[1] - self.inputs[0]) * uniform[:, 3:]
         if self.query_grid:
             x[:, size.shots :, 0] = np.linspace(*self.inputs, size.queries)
         y = amplitude * np.sin(frequency * x + phase)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from datamodules import InputError
 from datamodules.sampling.nested import Nested, tensors
-from fewshot.adaptation.mends import MENDS, recomputing_within
+from fewshot.adaptation.double_backward import REPLACEMENTS
 from fewshot.adaptation.normalisation import (
     Measured,
     Normalisation,
@@ -27,6 +27,7 @@ from fewshot.adaptation.normalisation import (
 )
 from fewshot.adaptation.precision import exact_kernels
 from fewshot.adaptation.task import Weights, current_settings
+from fewshot.compat.activation_checkpoints import may_checkpoint, recomputing_within
 
 
 def run_network(network: nn.Module, x: Nested, statistics: Statistics, weights: Weights | None = None) -> Tensor:
@@ -74,11 +75,14 @@ def within(network: nn.Module, statistics: Statistics, weights: Weights | None =
     with ExitStack() as stack:
         stack.enter_context(normalising(network, statistics))
         if weights:
-            own = dict(network.named_parameters())
+            own: Weights = dict(network.named_parameters())
+            if weights.keys() - own.keys():
+                own |= network.named_buffers()
             stack.enter_context(swapped(network, {id(own[name]): weight for name, weight in weights.items()}))
         if torch.is_grad_enabled():
-            stack.enter_context(recomputing_within(lambda: partial(_again, network, statistics.fork(), weights)))
-            stack.enter_context(_Redirect(MENDS | {F.batch_norm: batch_norm}))
+            if may_checkpoint(network):
+                stack.enter_context(recomputing_within(lambda: partial(_again, network, statistics.fork(), weights)))
+            stack.enter_context(_Redirect(REPLACEMENTS | {F.batch_norm: batch_norm}))
             if weights is not None:  # The fused attention and cuDNN recurrent kernels have no second derivative.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 if any(isinstance(module, nn.RNNBase) for module in network.modules()):
@@ -159,6 +163,8 @@ class Conditioned:
         return self._support_pass[0]
 
     def __call__(self, query_x: Nested) -> Tensor:
+        if query_x is self.support_x:
+            return self.support_output
         statistics: Statistics = Running()
         if self.normalisation == "transductive":
             statistics = Measured(self.kept)

@@ -7,30 +7,63 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from datamodules.sampling import nested
+from datamodules.sampling.nested import Nested
 from fewshot.adaptation.precision import exact_kernels
-from fewshot.adaptation.task import current_settings, task_settings
+from fewshot.adaptation.task import Weights, current_settings, task_settings
 
 Loss = Callable[..., Tensor]
 
 
-def gradients_and_loss(loss: Loss, inputs: Sequence[Tensor], count: int, *, differentiable: bool) -> tuple[Tensor, ...]:
+def grad_and_value(
+    loss: Callable[[Weights, Nested, Tensor | None], Tensor],
+    weights: Weights,
+    names: Sequence[str],
+    x: Nested,
+    y: Tensor | None,
+    *,
+    create_graph: bool,
+    recompute: bool = False,
+) -> tuple[Weights, Tensor]:
+    """The gradients of `loss(weights, x, y)` by the weights in `names`, and its value.
+
+    Args:
+        create_graph: Whether they can be differentiated in turn. Otherwise they are constants.
+        recompute: Keep no activations for that, and compute them again in the backward pass.
+    """
+    order, batch = [*names, *(name for name in weights if name not in names)], (x,) if y is None else (x, y)
+
+    def positional(*tensors: Tensor) -> Tensor:
+        rest = iter(tensors[len(order) :])
+        inputs, *targets = nested.each(lambda _: next(rest), batch)
+        return loss(dict(zip(order, tensors, strict=False)), inputs, targets[0] if targets else None)
+
+    tensors = [*(weights[name] for name in order), *nested.tensors(batch)]
+    if recompute:
+        *found, value = recomputed_gradients_and_loss(positional, tensors, len(names))
+    else:
+        *found, value = gradients_and_loss(positional, tensors, len(names), create_graph=create_graph)
+    return dict(zip(names, found, strict=True)), value
+
+
+def gradients_and_loss(loss: Loss, inputs: Sequence[Tensor], count: int, *, create_graph: bool) -> tuple[Tensor, ...]:
     """The gradients of `loss(*inputs)` by its first `count` inputs, followed by its value.
 
-    Unless `differentiable`, the results are constants. An unused input gets a zero gradient.
+    Unless `create_graph`, the results are constants. An unused input gets a zero gradient.
     """
-    if not differentiable:
+    if not create_graph:
         inputs = [x.detach() for x in inputs]
     if current_settings().batched:
         gradients, value = torch.func.grad_and_value(loss, tuple(range(count)))(*inputs)
-        return (*gradients, value) if differentiable else tuple(x.detach() for x in (*gradients, value))
+        return (*gradients, value) if create_graph else tuple(x.detach() for x in (*gradients, value))
     # Plain autograd accepts every module, where torch.func does not.
     with torch.inference_mode(False), torch.enable_grad(), exact_kernels(inputs[0].device):
         inputs = [x.clone() if x.is_inference() else x for x in inputs]
         # Through views, or an input that was computed from another would add to that one's partial derivative.
         variables = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs[:count]]
         value = loss(*variables, *inputs[count:])
-        found = torch.autograd.grad(value, variables, create_graph=differentiable, materialize_grads=True)
-    return *found, value if differentiable else value.detach()
+        found = torch.autograd.grad(value, variables, create_graph=create_graph, materialize_grads=True)
+    return *found, value if create_graph else value.detach()
 
 
 def recomputed_gradients_and_loss(loss: Loss, inputs: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
@@ -65,7 +98,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(step: _Step, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return gradients_and_loss(step.loss, inputs, step.count, differentiable=False)
+        return gradients_and_loss(step.loss, inputs, step.count, create_graph=False)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -82,11 +115,11 @@ class _Recomputed(torch.autograd.Function):
             """v·∇L, whose gradient is the Hessian-vector product."""
             replaced = dict(zip(needed, variables, strict=True))
             arguments = [replaced.get(i, x) for i, x in enumerate(inputs)]
-            outputs = gradients_and_loss(step.loss, arguments, step.count, differentiable=True)
+            outputs = gradients_and_loss(step.loss, arguments, step.count, create_graph=True)
             return torch.stack([(x * v).sum() for x, v in zip(outputs, vectors, strict=True)]).sum()
 
         with step.replay():
-            *found, _ = gradients_and_loss(projection, [inputs[i] for i in needed], len(needed), differentiable=False)
+            *found, _ = gradients_and_loss(projection, [inputs[i] for i in needed], len(needed), create_graph=False)
         by_position = dict(zip(needed, found, strict=True))
         return None, *map(by_position.get, range(len(inputs)))
 

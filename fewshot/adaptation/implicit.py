@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewshot.adaptation.gradients import gradients_and_loss
-from fewshot.adaptation.solvers import conjugate_gradient_steps
+from fewshot.adaptation.solvers import conjugate_gradients
 from fewshot.adaptation.task import Weights
 
 Loss = Callable[[Weights], Tensor]
@@ -15,9 +15,10 @@ Loss = Callable[[Weights], Tensor]
 def through_minimum(
     inner: Loss, outer: Loss, minimum: Weights, prior: Weights, pulls: Mapping[str, float], steps: int
 ) -> Tensor:
-    """Zero, with the gradient that `outer(φ)` has through φ = argmin inner(φ) + Σ (λ/2)·‖φ − prior‖².
+    """A term to add to a loss, whose value is zero and whose gradient is the implicit gradient of `outer(φ)`.
 
-    There, r = ∇inner(φ) + λ·(φ − prior) is zero. So the gradient is that of −w·r, where (H + λ)·w = ∇outer(φ).
+    At φ = argmin inner(φ) + Σ (λ/2)·‖φ − prior‖², r = ∇inner(φ) + λ·(φ − prior) is zero.
+    So the gradient is that of −w·r, where (H + λ)·w = ∇outer(φ).
 
     Args:
         inner: It may also depend on other weights, which then get their gradient too.
@@ -32,11 +33,11 @@ def through_minimum(
     def flat(parts: list[Tensor]) -> Tensor:
         return torch.cat([part.flatten() for part in parts])
 
-    def gradient(loss: Loss, at: list[Tensor], differentiable: bool) -> Tensor:
+    def gradient(loss: Loss, at: list[Tensor], create_graph: bool) -> Tensor:
         def positional(*tensors: Tensor) -> Tensor:
             return loss(dict(zip(minimum, tensors, strict=True)))
 
-        return flat(list(gradients_and_loss(positional, at, len(at), differentiable=differentiable)[:-1]))
+        return flat(list(gradients_and_loss(positional, at, len(at), create_graph=create_graph)[:-1]))
 
     def hessian_times(v: Tensor) -> Tensor:
         return gradient(lambda at: gradient(inner, list(at.values()), True) @ v, values, False)
@@ -44,7 +45,7 @@ def through_minimum(
     pull = flat([torch.full_like(x, pulls[name]) for name, x in minimum.items()])
     scale = pull.rsqrt()  # In these units the pull is 1 everywhere, which is what lets a few steps do.
     target = scale * gradient(outer, values, False)
-    w = scale * conjugate_gradient_steps(lambda v: v + scale * hessian_times(scale * v), target, steps)
+    w = scale * conjugate_gradients(lambda v: v + scale * hessian_times(scale * v), target, steps=steps)
     offset = flat([x - prior[name] if name in prior else x for name, x in minimum.items()])
     term = w @ (gradient(inner, values, True) + pull * offset)
     return term.detach() - term

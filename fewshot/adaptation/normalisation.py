@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from datamodules import InputError
+from fewshot.adaptation.backbone import declared_pretrained
 
 Normalisation = Literal["support", "running", "transductive"]
 NORMALISATIONS = ("support", "running", "transductive")
@@ -111,7 +112,13 @@ def estimated_norms(network: nn.Module) -> list[str]:
 
 
 def pretrained_norms(network: nn.Module) -> list[str]:
-    """The estimated layers, less unfrozen ones that have seen only a pass or two, as when a head is sized."""
+    """The layers whose statistics come from earlier training.
+
+    Unless the network declares that, they are the estimated ones, less unfrozen ones that have seen only a pass or
+    two, as when a head is sized.
+    """
+    if (declared := declared_pretrained(network)) is not None:
+        return estimated_norms(network) if declared else []
     norms, frozen = stored_norms(network), frozen_norms(network)
 
     def barely_used(layer: _BatchNorm) -> bool:

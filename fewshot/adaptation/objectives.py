@@ -1,14 +1,14 @@
 """What a task is: its loss, its named metrics and their directions, and the one that picks the best checkpoint."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from datamodules import InputError
-from fewshot.adaptation.task import one_hot
+from datamodules import Episode, InputError
+from fewshot.adaptation.task import Predictor, one_hot
 from fewshot.recipes.recording import Recorded
 
 ObjectiveName = Literal["classification", "regression", "multilabel", "dense"]
@@ -38,6 +38,18 @@ class Objective(Recorded):
 
     def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Scalars besides the loss, by name."""
+        return {}
+
+    def statistics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """One task's sums, of any fixed shape, which an evaluation adds up over its episodes for `pooled_metrics`."""
+        return {}
+
+    def pooled_metrics(self, totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Scores of a whole evaluation, from the totals of `statistics`."""
+        return {}
+
+    def figures(self, episode: Episode, predict: Predictor) -> dict[str, Any]:
+        """Matplotlib figures of an evaluation's first episode, by name."""
         return {}
 
     def as_outputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:

@@ -40,25 +40,30 @@ class AdamState(NamedTuple):
         moments: v, the running mean of each weight's squared gradient.
         correction: The weight of all past gradients in v, 1 − β₂ᵗ, which stands in for the step count.
         step: The steps of this task.
+        momentum: m, the running mean of each weight's gradient, which every task starts at zero.
     """
 
     moments: Weights
     correction: Tensor
     step: int = 0
+    momentum: Weights | None = None
 
 
 @dataclass
 class Adam:
-    """Adam with β₁ = 0 (Kingma and Ba, 2015), which hands `rule` its direction in place of the gradient.
+    """Adam (Kingma and Ba, 2015), which hands `rule` its direction in place of the gradient.
 
-    v ← β₂·v + (1 − β₂)·g²
-    direction = g / (√(v / (1 − β₂ᵗ)) + ε)
+        m ← β₁·m + (1 − β₁)·g,    v ← β₂·v + (1 − β₂)·g²
+        direction = (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
+
+    β₁ is 0 by default, as in Reptile's inner loop. The usual value is 0.9.
     """
 
     rule: Rule
     start: AdamState | None = None
     beta2: float = 0.999
     epsilon: float = 1e-8
+    beta1: float = 0.0
 
     def init(self, weights: Weights) -> AdamState:
         if self.start:
@@ -68,11 +73,14 @@ class Adam:
 
     def update(self, weights: Weights, gradients: Weights, loss: Tensor, state: AdamState) -> tuple[Weights, AdamState]:
         correction = self.beta2 * state.correction + (1 - self.beta2)
-        moments, directions = dict(state.moments), {}
+        moments, momentum, directions = dict(state.moments), dict(state.momentum or {}), {}
         for name, g in gradients.items():
             moments[name] = torch.addcmul(self.beta2 * moments[name], g, g, value=1 - self.beta2)
             mean_square = moments[name] / correction
             if g.requires_grad:  # The root's derivative is infinite where a gradient is zero.
                 mean_square = mean_square + self.epsilon**3
+            if self.beta1:
+                momentum[name] = (1 - self.beta1) * g + self.beta1 * momentum.get(name, 0)
+                g = momentum[name] / (1 - self.beta1 ** (state.step + 1))
             directions[name] = g / (mean_square.sqrt() + self.epsilon)
-        return self.rule(weights, directions, state.step), AdamState(moments, correction, state.step + 1)
+        return self.rule(weights, directions, state.step), AdamState(moments, correction, state.step + 1, momentum)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fewshot.adaptation.gradients import gradients_and_loss
+from fewshot.adaptation.optimisers import Adam
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -20,58 +21,46 @@ class Convex(Protocol):
     def hessian(self, theta: Tensor) -> Operator: ...
 
 
-def conjugate_gradients(operator: Operator, target: Tensor, tolerance: float) -> Tensor:
-    """Solve `operator(x) = target` to a relative residual, for a positive definite operator."""
-    x, residual, direction = torch.zeros_like(target), target, target
-    squared = _dot(residual, residual)
-    goal = tolerance**2 * squared
-    for _ in range(4 * target.numel()):
-        if not squared > goal:
-            break
-        product = operator(direction)
-        if not (curvature := _dot(direction, product)) > 0:
-            break
-        x, residual = (
-            x.add(direction, alpha=squared / curvature),
-            residual.sub(product, alpha=squared / curvature),
-        )
-        squared, before = _dot(residual, residual), squared
-        direction = residual.add(direction, alpha=squared / before)
-    return x
+def conjugate_gradients(
+    operator: Operator, target: Tensor, tolerance: float | None = None, steps: int | None = None
+) -> Tensor:
+    """Solve `operator(x) = target` to a relative residual or, with no `tolerance`, by a fixed number of steps.
 
-
-def conjugate_gradient_steps(operator: Operator, target: Tensor, steps: int) -> Tensor:
-    """The same for a vector, by a fixed number of steps, so that tasks can run together and no GPU waits.
-
-    It stays where it is once it has converged, or has met a direction of negative curvature.
+    Fixed steps read no value, so tasks can run together and no GPU waits. Either way, x stays where it is once it has
+    converged, or has met a direction of negative curvature.
     """
     x, residual, direction = torch.zeros_like(target), target, target
-    squared = target @ target
-    least, going = torch.finfo(target.dtype).eps ** 2 * squared, squared > 0
-    for _ in range(steps):
-        product = operator(direction)
-        curvature = direction @ product
-        going = going & (curvature > 0) & (squared > least)
-        rate = torch.where(going, squared / curvature, 0)
-        x, residual = x + rate * direction, residual - rate * product
-        squared, before = residual @ residual, squared
-        direction = residual + torch.where(going, squared / before, 0) * direction
+    squared = _dot(target, target)
+    least, going = (tolerance or torch.finfo(target.dtype).eps) ** 2 * squared, squared > 0
+    for _ in range(steps or 4 * target.numel()):
+        if tolerance and not squared > least:
+            break
+        curvature = _dot(direction, product := operator(direction))
+        if tolerance and not curvature > 0:
+            break
+        rate = squared / curvature
+        if not tolerance:
+            going = going & (curvature > 0) & (squared > least)
+            rate = torch.where(going, rate, 0)
+        x, residual = torch.addcmul(x, rate, direction), torch.addcmul(residual, rate, product, value=-1)
+        squared, before = _dot(residual, residual), squared
+        ratio = squared / before if tolerance else torch.where(going, squared / before, 0)
+        direction = torch.addcmul(residual, ratio, direction)
     return x
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return torch.dot(a.flatten(), b.flatten())
 
 
 def adam_steps(loss: Callable[..., Tensor], x: Tensor, *constants: Tensor, steps: int, lr: float) -> Tensor:
-    """`x` after that many steps of Adam on `loss(x, *constants)`, at its usual settings, as a constant."""
-    mean = square = torch.zeros_like(x)
-    for step in range(1, steps + 1):
-        g, _ = gradients_and_loss(loss, [x, *constants], 1, differentiable=False)
-        mean, square = mean.lerp(g, 0.1), square.lerp(g * g, 0.001)
-        root = (1 - 0.999**step) ** 0.5
-        x = torch.addcdiv(x.detach(), mean, square.sqrt().add_(1e-8 * root), value=-lr * root / (1 - 0.9**step))
-    return x
-
-
-def _dot(a: Tensor, b: Tensor) -> float:
-    return torch.vdot(a.flatten(), b.flatten()).item()
+    """`x` after that many steps of Adam on `loss(x, *constants)`, as a constant."""
+    adam = Adam(lambda weights, directions, _: {"x": weights["x"].add(directions["x"], alpha=-lr)}, beta1=0.9)
+    state = adam.init(weights := {"x": x.detach()})
+    for _ in range(steps):
+        g, value = gradients_and_loss(loss, [weights["x"], *constants], 1, create_graph=False)
+        weights, state = adam.update(weights, {"x": g}, value, state)
+    return weights["x"]
 
 
 def minimise(problem: Convex, theta: Tensor) -> Tensor:

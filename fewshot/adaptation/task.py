@@ -1,10 +1,11 @@
 """What the code of one task can ask about it, and what it hands back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from datamodules import InputError
 from datamodules.sampling.nested import Nested, tensors
 from fewshot.adaptation.precision import exact_kernels
 
+T = TypeVar("T")
 Predictor = Callable[[Nested], Tensor]
 Weights = dict[str, Tensor]
 
@@ -73,11 +75,12 @@ def running(
         yield
 
 
-def check_support(support_x: Nested, support_y: Tensor) -> None:
-    parts = [*tensors(support_x), support_y]
-    if len(parts) < 2 or not all(isinstance(part, Tensor) for part in parts):
+def check_support(support_x: Nested, support_y: Tensor | None) -> None:
+    """Refuse a support set whose parts are not tensors of one length."""
+    parts = tensors(support_x) + ([] if support_y is None else [support_y])
+    if not tensors(support_x) or not all(isinstance(part, Tensor) for part in parts):
         raise InputError("The support targets must be a torch tensor, and the inputs one, or a dict or tuple of them.")
-    if not all(part.ndim for part in parts) or {len(part) for part in parts} != {len(support_y) or None}:
+    if not all(part.ndim for part in parts) or {len(part) for part in parts} != {len(parts[-1]) or None}:
         raise InputError(
             "The support set needs one or more inputs, and a target for each, but their shapes are "
             f"{' and '.join(str(tuple(part.shape)) for part in parts)}."
@@ -128,3 +131,15 @@ def squared_distances(queries: Tensor, points: Tensor) -> Tensor:
 def cosines(queries: Tensor, points: Tensor) -> Tensor:
     """The cosine of every pair."""
     return F.normalize(queries, dim=1) @ F.normalize(points, dim=1).T
+
+
+@contextmanager
+def no_graph() -> Iterator[None]:
+    """Record no graph, and leave Lightning's inference mode, within which no inner gradient could be taken."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def last(items: Iterable[T]) -> T:
+    """The final item, keeping none of the others."""
+    return deque(items, maxlen=1)[0]

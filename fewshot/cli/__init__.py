@@ -80,7 +80,9 @@ def main() -> None:
             sys.path.append(os.getcwd())
         sys.exit(run(sys.argv[1:]))
     except (InputError, OSError) as error:
-        if isinstance(error, OSError) and importlib.import_module("fewshot.recipes.blame").raised_in_users_code(error):
+        if isinstance(error, OSError) and importlib.import_module("fewshot.recipes.ownership").raised_in_users_code(
+            error
+        ):
             raise
         print(f"fewshot: error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)

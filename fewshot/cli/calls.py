@@ -9,8 +9,8 @@ from typing import Any
 
 from datamodules import InputError
 from fewshot import cli
+from fewshot.checks.divergence import DivergedError
 from fewshot.cli.sweeping import AllDivergedError
-from fewshot.execution.diagnosis import DivergedError
 from fewshot.runs.signals import UNFINISHED
 from fewshot.runs.sweep import Sweep
 

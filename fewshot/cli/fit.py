@@ -25,6 +25,7 @@ from fewshot.cli.repeats import combinations, without
 from fewshot.cli.sweeping import fit_sweep, jobs_of, trust_options
 from fewshot.cli.untyped import config_of
 from fewshot.recipes.building import flatten
+from fewshot.records.checkpoint import read_checkpoint
 from fewshot.reports.dashboard import Dashboard
 from fewshot.runs.fitting import Run
 from fewshot.runs.folder import MAY_CHANGE, Config, OtherRunError, RunFolder
@@ -32,7 +33,6 @@ from fewshot.runs.signals import UNFINISHED, Interrupted
 from fewshot.runs.sizing import processes_of
 from fewshot.runs.stage import stage_folder, stage_settings
 from fewshot.runs.sweep import Sweep
-from fewshot.training.checkpoints import read_checkpoint
 
 
 class FitCommand(Command):

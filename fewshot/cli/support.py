@@ -97,9 +97,9 @@ class Support:
     def _read_run(self, run_dir: str) -> None:
         # These import Lightning, which is slow.
         from fewshot.recipes.building import flatten
-        from fewshot.runs.checkpoints import find_checkpoint
+        from fewshot.records.checkpoint import read_checkpoint
         from fewshot.runs.folder import RunFolder
-        from fewshot.training.checkpoints import read_checkpoint
+        from fewshot.runs.loading import find_checkpoint
 
         self.trained = read_checkpoint(find_checkpoint(run_dir))["fewshot"]["preprocessing"] or {}
         if self.trained.get("kind") not in ("image", "text", "table"):
@@ -115,7 +115,7 @@ class Support:
         return replace(layout, **{name: value for name, value in typed.items() if value})
 
     def regression(self) -> "TableRegression":
-        from fewshot.runs.checkpoints import load
+        from fewshot.runs.loading import load
         from fewshot.serving.regression import TableRegression
 
         options, classifying = self.options, ("label", "reject", "top", "report", "save", "bfloat16")

@@ -18,7 +18,7 @@ import torch
 
 from datamodules import InputError
 from fewshot import cli
-from fewshot.execution.diagnosis import DivergedError
+from fewshot.checks.divergence import DivergedError
 from fewshot.runs.outputs import TERMINATED
 from fewshot.runs.signals import REQUEUE, UNFINISHED, StopRequest, requeue_slurm_job
 

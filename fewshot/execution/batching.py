@@ -15,7 +15,7 @@ from fewshot.adaptation.precision import exact_kernels
 from fewshot.adaptation.task import Outcome, running
 from fewshot.execution.compilation import capture
 from fewshot.execution.cuda_graphs import record
-from fewshot.execution.plan import Plan
+from fewshot.interfaces.plan import Plan
 
 T = TypeVar("T")
 Sums = tuple[list[Tensor], dict[str, Tensor], dict[str, Tensor]]

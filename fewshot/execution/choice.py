@@ -15,26 +15,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from datamodules import Batch, Episode, InputError
 from datamodules.sampling import nested
+from fewshot.adaptation.probing import distance, holds_batched_tensor, probing
 from fewshot.adaptation.task import Outcome, running
 from fewshot.execution.batching import MetaGradient, as_tensors, chunks, map_tasks
 from fewshot.execution.plan import (
     MOST_GRAPHS,
     SHORTEST_TRACED_RUN,
-    Mode,
-    Plan,
     measure_chunk,
     propose_chunk,
     propose_mode,
 )
-from fewshot.execution.probing import distance, holds_batched_tensor, probing
-from fewshot.recipes.blame import has_hooks, is_stock
+from fewshot.interfaces.method import Method
+from fewshot.interfaces.plan import Mode, Plan
+from fewshot.recipes.ownership import has_hooks, untraceable_parts
 
 _TOLERANCE = 3e-5
 MetaLoss = Callable[[Episode], Outcome]
 Run = Callable[[Batch, Plan], Any]
 
 
-class Wishes(NamedTuple):
+class PlanRequest(NamedTuple):
     """What the user asked for, and what the method says of itself.
 
     Attributes:
@@ -49,13 +49,18 @@ class Wishes(NamedTuple):
     weight_copies: int = 1
     recomputes: bool = False
 
+    @classmethod
+    def of(cls, learner: Method) -> "PlanRequest":
+        holds = learner.footprint(training=True)
+        return cls(learner.tasks_per_chunk, learner.compile_step, max(1, holds.inner_steps // 10), holds.recomputes)
+
 
 def choose_step(
     learner: nn.Module,
     meta_loss: MetaLoss,
     batch: Batch,
     steps: float,
-    wishes: Wishes,
+    request: PlanRequest,
     earlier: Plan | None = None,
     variety: float = 1,
 ) -> MetaGradient:
@@ -64,30 +69,30 @@ def choose_step(
     A resumed run keeps its `earlier` plan, and its rounding.
     """
     device = batch.episodes.support_y.device.type
-    proposed = propose_chunk(batch.episodes, wishes.weight_copies * _count_weights(learner))
-    chunk = earlier.tasks_per_chunk if earlier else wishes.tasks_per_chunk
+    proposed = propose_chunk(batch.episodes, request.weight_copies * _count_weights(learner))
+    chunk = earlier.tasks_per_chunk if earlier else request.tasks_per_chunk
     if batch.total > 1:
-        chunk = _chunk(learner, lambda b, p: MetaGradient(learner, meta_loss, p)(b), batch, chunk, proposed, wishes)
+        chunk = _chunk(learner, lambda b, p: MetaGradient(learner, meta_loss, p)(b), batch, chunk, proposed, request)
     chunk = chunk or 1
     if variety > 1:  # Each shape has a graph of its own, for each number of tasks that may happen to share it.
         graphs = variety * min(chunk, batch.total)
-        if graphs > MOST_GRAPHS[device] and wishes.compile:
+        if graphs > MOST_GRAPHS[device] and request.compile:
             raise InputError("These episodes have too many shapes to compile each. Leave `compile` unset.")
         steps = steps / graphs if graphs <= MOST_GRAPHS[device] else 0
     mode: Mode = "eager"
-    if earlier or wishes.compile:
+    if earlier or request.compile:
         mode = earlier.mode if earlier else "compiled"
     # A trace freezes whatever Python decided. No first step can show that the user's code never decides anew.
-    elif wishes.compile is None and steps >= SHORTEST_TRACED_RUN and is_stock(learner):
+    elif request.compile is None and steps >= SHORTEST_TRACED_RUN and not untraceable_parts(learner):
         if device == "cuda":
             mode = "traced"
-        elif device == "cpu" and not wishes.recomputes and (operations := _operations(learner, meta_loss, batch)):
+        elif device == "cpu" and not request.recomputes and (operations := _operations(learner, meta_loss, batch)):
             mode = propose_mode(operations, steps, small=proposed > 1)
     while mode != "eager":
         step = MetaGradient(learner, meta_loss, Plan(chunk, mode, device))
         if not (fault := _fault(_replay_error, step, meta_loss, batch)):
             return step
-        if wishes.compile:
+        if request.compile:
             raise InputError(f"This step cannot be compiled: {fault}. Leave `compile` unset, or set it to false.")
         if mode == "compiled":
             warnings.warn(f"The step could not be compiled, so it runs as a trace: {fault}.", stacklevel=1)
@@ -96,11 +101,11 @@ def choose_step(
 
 
 def choose_map(
-    learner: nn.Module, task: Callable[[Episode], Any], batch: Batch, wishes: Wishes, embedded: bool
+    learner: nn.Module, task: Callable[[Episode], Any], batch: Batch, request: PlanRequest, embedded: bool
 ) -> Plan:
     """How to run a task that gives tensors and needs no meta-gradient."""
     proposed = propose_chunk(batch.episodes, _count_weights(learner), embedded)
-    chunk = _chunk(learner, lambda b, p: map_tasks(task, b, p), batch, wishes.tasks_per_chunk, proposed, wishes)
+    chunk = _chunk(learner, lambda b, p: map_tasks(task, b, p), batch, request.tasks_per_chunk, proposed, request)
     return Plan(chunk, device=batch.episodes.support_y.device.type)
 
 
@@ -119,9 +124,9 @@ def _fault(measure: Callable[..., float], *arguments: Any) -> str | None:
     return None if error <= _TOLERANCE else f"its answer is {error:.2%} from the plain loop's"
 
 
-def _chunk(learner: nn.Module, run: Run, batch: Batch, given: int | None, on_cpu: int, wishes: Wishes) -> int:
+def _chunk(learner: nn.Module, run: Run, batch: Batch, given: int | None, on_cpu: int, request: PlanRequest) -> int:
     """The `given` number of tasks at a time, or else the device's, if they can run together."""
-    if not wishes.tasks_per_chunk and any(map(has_hooks, learner.modules())):
+    if not request.tasks_per_chunk and any(map(has_hooks, learner.modules())):
         return 1  # A hook may keep what it sees, anywhere.
     chunk, device = given or on_cpu, batch.episodes.support_y.device
     if not given and device.type == "cuda":
@@ -129,7 +134,7 @@ def _chunk(learner: nn.Module, run: Run, batch: Batch, given: int | None, on_cpu
             chunk = measure_chunk(lambda: run(_first_and_last(batch), Plan(1)), device)
     if chunk == 1 or not (fault := _fault(_batching_error, learner, run, batch)):
         return chunk
-    if wishes.tasks_per_chunk:
+    if request.tasks_per_chunk:
         with probing(learner):
             run(_first_and_last(batch), Plan(1))  # The task's own error would be the better one to see.
         raise InputError(f"These tasks cannot run together: {fault}. Leave `tasks_per_chunk` unset, or set it to 1.")

@@ -6,14 +6,12 @@ what a cache holds, so the same command always rounds the same way.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
 
 import torch
 
 from datamodules import Episode
 from datamodules.sampling.nested import tensors
-
-Mode = Literal["eager", "traced", "compiled"]
+from fewshot.interfaces.plan import Mode
 
 # A task's size is its inputs, at the activations that each one becomes, plus its weights.
 _ACTIVATIONS_PER_INPUT = 32
@@ -32,21 +30,6 @@ _COMPILE_START, _COMPILE_PER_OPERATION = 20.0, 0.06
 _SAVED_PER_OPERATION = 20e-6
 # Recording takes memory and time for every operation, and compiling many more takes many minutes.
 _MOST_OPERATIONS_TRACED = 2000
-
-
-class Plan(NamedTuple):
-    """How tasks run.
-
-    Attributes:
-        tasks_per_chunk: Up to this many run together under `vmap`. One at a time is a plain loop.
-        mode: A `traced` step replays recorded operations, free of Python and autograd overhead: on a GPU, as a
-            CUDA graph. A `compiled` one also fuses them.
-        device: The kind of device that it was chosen for.
-    """
-
-    tasks_per_chunk: int = 1
-    mode: Mode = "eager"
-    device: str = "cpu"
 
 
 def propose_chunk(episodes: Episode, weights: int, embedded: bool = False) -> int:

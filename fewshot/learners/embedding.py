@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from datamodules import Episode, InputError
 from datamodules.sampling.nested import Nested, concatenate
+from fewshot.adaptation.backbone import declared_features
 from fewshot.adaptation.forward import run_network
 from fewshot.adaptation.normalisation import Measured, Normalisation, Running, norm_layers
 from fewshot.adaptation.task import Outcome, Predictor, check_support
@@ -67,8 +68,7 @@ class EmbeddingLearner(MetaLearner):
 
 
 def feature_size(network: nn.Module, features: int | None) -> int:
-    """`features`, or else the size that one of this package's networks states."""
-    features = features or getattr(network, "features", None)
-    if not isinstance(features, int):
+    """`features`, or else the size that the network declares."""
+    if not (features := features or declared_features(network)):
         raise InputError("Set `features` to the size of the network's output.")
     return features

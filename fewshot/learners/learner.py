@@ -1,6 +1,6 @@
 """The base LightningModule: the outer loop, scores and checkpoints, whatever a task is."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
@@ -8,23 +8,23 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
-from datamodules import InputError, Split, TaskStream
+from datamodules import InputError, TaskStream
 from datamodules.errors import require_at_least
-from fewshot.adaptation.objectives import Direction
-from fewshot.execution.choice import Wishes
-from fewshot.execution.plan import Plan
+from fewshot.compat import slurm
+from fewshot.interfaces.trainable import Trainable
+from fewshot.learners import restoring
 from fewshot.learners.hooks import essential, keep_essential_hooks
-from fewshot.recipes.blame import is_stock
 from fewshot.recipes.building import flatten
-from fewshot.recipes.recording import Recorded, describe
-from fewshot.training import checkpoints, slurm
-from fewshot.training.fitting import Fit
+from fewshot.recipes.ownership import is_stock
+from fewshot.recipes.recording import describe
+from fewshot.records.checkpoint import CheckpointRecord, History
 from fewshot.training.optimisation import Choice, OuterLoop
 from fewshot.training.reporting import report
 from fewshot.training.scores import Scores
+from fewshot.training.step import Fit
 
 
-class Learner(Recorded, LightningModule):
+class Learner(Trainable):
     """What `MetaLearner`, which learns from examples, shares with `PolicyLearner`, which learns from rewards.
 
     Args:
@@ -44,10 +44,6 @@ class Learner(Recorded, LightningModule):
     needs_head: ClassVar[bool] = False
     #: The weights and buffers that `adapt` does not read.
     for_training_only: ClassVar[Collection[str]] = ()
-    #: Which way is better, for the metrics that a subclass adds.
-    directions: ClassVar[Mapping[str, Direction]] = {}
-    #: The fraction of training done, for losses that anneal.
-    progress: Tensor
     #: These exist only while the Trainer fits, or evaluates.
     fit_state: Fit
     evaluator: Any
@@ -72,13 +68,10 @@ class Learner(Recorded, LightningModule):
         self.network, self.lr, self.tasks_per_chunk = network, lr, tasks_per_chunk
         self.outer_loop = OuterLoop(optimizer, weight_decay, schedule, warmup, halve_every)
         self.register_buffer("progress", torch.zeros(()), persistent=False)
-        self.history = checkpoints.History()
-        #: How training tasks run. It is chosen at the first step, and checkpoints keep it.
-        self.plan: Plan | None = None
+        self.history = History()
+        self.plan = self.preprocessing = None
         #: The latest validation or test.
         self.scores: Scores | None = None
-        #: How the training data's files became inputs.
-        self.preprocessing: dict[str, Any] | None = None
 
     def __init_subclass__(cls) -> None:
         keep_essential_hooks(cls, Learner)
@@ -101,22 +94,6 @@ class Learner(Recorded, LightningModule):
         """An object that has `score(batch)`, `predict(batch)` and `finish()`."""
         raise NotImplementedError
 
-    def ranking(self, data: Any) -> tuple[str, dict[str, Direction]]:
-        """The metric that picks the best checkpoint on this data, and the direction of each that has one."""
-        raise NotImplementedError
-
-    def definitions(self, data: Any, split: Split) -> tuple[str, dict[str, str]]:
-        """The objective's name, and for each metric a text that is equal only where two learners mean the same."""
-        raise NotImplementedError
-
-    def trial_loss(self, data: Any) -> float:
-        """A quick loss on the first training task, enough to tell a sound learner from one that has blown up."""
-        raise NotImplementedError
-
-    def observe(self, data: Any, split: Split) -> list[Tensor]:
-        """The split's first task and what the learner makes of it, which any option that acts must change."""
-        raise NotImplementedError
-
     def prepare(self, data: Any, stage: str) -> None:
         """Take note of what is about to be trained or scored. `data` is `None` under a loader of the user's own."""
         if data and not isinstance(data, self.takes):
@@ -127,34 +104,15 @@ class Learner(Recorded, LightningModule):
         if stage != "fit":
             keep_preprocessing(self.preprocessing, data)
             return
-        checkpoints.forget_altered_network(self)
+        restoring.forget_altered_network(self)
         self.preprocessing = data.preprocessing() if data else self.preprocessing
 
     def idle_options(self) -> dict[str, str]:
         """The options that the other settings leave without effect, each with the reason."""
         return self.outer_loop.idle_options()
 
-    def wishes(self) -> Wishes:
-        """What the choice of a plan must know of this learner."""
-        return Wishes(self.tasks_per_chunk)
-
-    def remarks(self) -> list[str]:
-        """What the user should know once training has begun."""
-        return []
-
     def weights_replaced(self) -> None:
         """Called after other weights have been loaded into the network."""
-
-    @property
-    def transductive(self) -> bool:
-        """Whether an answer depends on the other questions that come with it."""
-        return self.history.transductive
-
-    @property
-    def placement(self) -> tuple[torch.device, torch.dtype]:
-        """Where the weights really are, and their precision. `device` and `dtype` can lag behind both."""
-        weight = next(self.network.parameters(), self.progress)
-        return weight.device, weight.dtype
 
     # Before the first step.
 
@@ -245,11 +203,11 @@ class Learner(Recorded, LightningModule):
 
     @essential
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["fewshot"] = checkpoint.get("fewshot", {}) | checkpoints.record_of(self)
+        restoring.record_of(self).write_into(checkpoint)
 
     @essential
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.apply_record(self, checkpoint)
+        restoring.apply_record(self, CheckpointRecord.of(checkpoint))
         keep_preprocessing(self.preprocessing, getattr(self._trainer, "datamodule", None))
         self.weights_replaced()
 
@@ -265,7 +223,7 @@ class Learner(Recorded, LightningModule):
         **changes: Any,
     ) -> Self:
         """The stored learner with its settings, but for `changes`. It loads tensors and primitives only."""
-        learner = checkpoints.load_as(cls, checkpoint_path, trust, strict is not False, changes)
+        learner = restoring.load_as(cls, checkpoint_path, trust, strict is not False, changes)
         return learner.to(map_location) if isinstance(map_location, str | torch.device) else learner
 
 

@@ -1,13 +1,16 @@
 """ANIL: almost no inner loop."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from datamodules import InputError
 from datamodules.sampling.nested import Nested
-from fewshot.adaptation.task import Predictor, check_support
+from fewshot.adaptation.forward import Conditioned
+from fewshot.adaptation.heads import HEAD, AdaptedNetwork
+from fewshot.adaptation.task import Weights, check_support
 from fewshot.learners.embedding import feature_size
 from fewshot.methods.maml import MAML
 
@@ -39,7 +42,7 @@ class ANIL(MAML):
         self, network: nn.Module, *, outputs: int | None = None, features: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(network, **kwargs)
-        if self.any_ways:
+        if self.task_head.names:  # Each task brings its own.
             self.head: nn.Module = nn.Identity()
             return
         if not outputs:
@@ -49,15 +52,32 @@ class ANIL(MAML):
             nn.init.zeros_(weight)
 
     def idle_options(self) -> dict[str, str]:
-        idle = ("outputs", "features", "inner_lr") if self.any_ways else ()
+        idle = ("outputs", "features", "inner_lr") if self.task_head.names else ()
         return super().idle_options() | dict.fromkeys(idle, "the head takes any ways, at head_scale")
 
     @property
     def adapted_module(self) -> nn.Module:
         return self.head
 
-    def adapt_steps(self, support_x: Nested, support_y: Tensor) -> Iterator[Predictor]:
+    def adapt_steps(self, support_x: Nested, support_y: Tensor | None = None) -> Iterator[AdaptedNetwork]:
         check_support(support_x, support_y)
         embed = self.conditioned(support_x)
         for head in super().adapt_steps(embed.support_output.flatten(1), support_y):
-            yield lambda query_x, head=head: head(embed(query_x).flatten(1))  # type: ignore[misc]
+            yield _HeadOnFeatures(embed, head)
+
+
+@dataclass
+class _HeadOnFeatures:
+    embed: Conditioned
+    head: AdaptedNetwork
+
+    @property
+    def weights(self) -> Weights:
+        return {name if name == HEAD else f"head.{name}": weight for name, weight in (self.head.weights or {}).items()}
+
+    @property
+    def support_output(self) -> Tensor:
+        return self.head.support_output
+
+    def __call__(self, query_x: Nested) -> Tensor:
+        return self.head(self.embed(query_x).flatten(1))

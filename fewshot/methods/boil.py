@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from datamodules import InputError
+from fewshot.adaptation.backbone import head_name
 from fewshot.adaptation.task import Weights
 from fewshot.methods.maml import MAML
 
@@ -27,13 +28,13 @@ class BOIL(MAML):
 
     Args:
         network: A module with one output per way, or per regression target.
-        head: A pattern for the names of the head's weights.
+        head: A pattern for the names of the head's weights. By default, the network's own head.
     """
 
-    def __init__(self, network: nn.Module, *, head: str = "head.*", **kwargs: Any) -> None:
+    def __init__(self, network: nn.Module, *, head: str | None = None, **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
-        self.head = head
-        if self.any_ways or not any(fnmatchcase(name, head) for name, _ in network.named_parameters()):
+        self.head = head = head or f"{head_name(network)}.*"
+        if self.task_head.names or not any(fnmatchcase(name, head) for name, _ in network.named_parameters()):
             raise InputError(f"BOIL needs a head of fixed size. Name its weights with `head`, which is {head!r} now.")
 
     def adaptable_weights(self) -> Weights:

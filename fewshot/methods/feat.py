@@ -19,7 +19,7 @@ class FEAT(EmbeddingLearner):
         logit_k(x) = −‖f(x) − T(prototypes)_k‖² / τ
 
     Training adds a second loss: T is applied within each class, and every example must stay nearest to the mean
-    of its own. W starts at zero, so that a pre-trained backbone starts as it was.
+    of its own. W starts at zero, so that T starts as a layer norm.
 
     Ye, Hu, Zhan and Sha, "Few-Shot Learning via Embedding Adaptation with Set-to-Set Functions", 2020.
 
@@ -69,7 +69,7 @@ class FEAT(EmbeddingLearner):
 
     def embedded_loss(self, episode: Episode) -> Outcome:
         outcome = super().embedded_loss(episode)
-        x, y = torch.cat(episode[::2]), torch.cat(episode[1::2])
+        x, y = torch.cat([episode.support_x, episode.query_x]), torch.cat([episode.support_y, episode.query_y])
         means = class_means(self.transform(x, y[:, None] != y), y)
         together = F.cross_entropy(-squared_distances(x, means) / self.temperature, y)
         return outcome._replace(loss=outcome.loss + self.balance * together)

@@ -1,14 +1,12 @@
 """First-order MAML."""
 
-from itertools import islice
 from typing import Any, Literal
 
 from torch import nn
 
 from datamodules import Episode
 from datamodules.errors import require_one_of
-from fewshot.adaptation.task import Outcome
-from fewshot.learners.inner_loop import last
+from fewshot.adaptation.task import Outcome, last
 from fewshot.methods.maml import MAML
 
 
@@ -44,5 +42,5 @@ class FOMAML(MAML):
         if self.tail == "separate":
             return super().meta_loss(episode)
         support = episode.support_x, episode.support_y
-        x, y = last(islice(self.mini_batches(*support), self.steps + 1))
+        x, y = self.batch(*support, self.steps)
         return self.query_outcome(self.predictor(x, last(self.descend(*support)).weights).support_output, y)

@@ -8,10 +8,8 @@ from datamodules import Episode
 from datamodules.errors import require_at_least, require_at_most
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.implicit import through_minimum
-from fewshot.adaptation.open_head import HEAD
-from fewshot.adaptation.task import Outcome, Weights
-from fewshot.learners.inner_loop import MAX_STEPS, last
-from fewshot.methods.maml import MAML
+from fewshot.adaptation.task import Outcome, Weights, last
+from fewshot.methods.maml import MAML, MAX_STEPS
 
 
 class ImplicitMAML(MAML):
@@ -33,7 +31,7 @@ class ImplicitMAML(MAML):
     Args:
         network: A module with one output per way, or per regression target.
         inner_steps: Adaptation steps in training.
-        regulariser: λ. A head of any width is pulled to zero by the same share in each step as the body is to θ.
+        regulariser: λ. A zero-initialised head is pulled to zero by the same share in each step as the body is to θ.
         solver_steps: Products with the Hessian H.
     """
 
@@ -55,9 +53,9 @@ class ImplicitMAML(MAML):
         self.regulariser, self.solver_steps = regulariser, solver_steps
 
     def _pull(self, name: str, weight: Tensor) -> float:
-        return self.regulariser * (self.inner_lr / self.head_rate(len(weight)) if self.any_ways and name == HEAD else 1)
+        return self.regulariser * (self.inner_lr / self.head_rate(len(weight)) if name in self.task_head.names else 1)
 
-    def gradients(self, weights: Weights, x: Nested, y: Tensor, step: int = 0) -> tuple[Weights, Tensor]:
+    def gradients(self, weights: Weights, x: Nested, y: Tensor | None, step: int = 0) -> tuple[Weights, Tensor]:
         (gradients, loss), prior = super().gradients(weights, x, y, step), self.initial_weights()
         offsets = {name: (weights[name] - prior.get(name, 0)).detach() for name in gradients}
         return {name: g + self._pull(name, g) * offsets[name] for name, g in gradients.items()}, loss
@@ -66,10 +64,10 @@ class ImplicitMAML(MAML):
         x, y, query_x, query_y = episode
         self.check_task(x, y)
         prior, found = self.initial_weights(), last(self.descend(x, y)).weights
-        minimum = {name: found[name].detach() for name in [*self.adapting_weights(), *[HEAD] * self.any_ways]}
+        minimum = {name: found[name].detach() for name in [*self.adapting_weights(), *self.task_head.names]}
 
         def on_support(weights: Weights) -> Tensor:
-            return self.loss(self.predictor(x, prior | weights).support_output, y)
+            return self.inner_loss(self.predictor(x, prior | weights), x, y, prior | weights)
 
         def on_queries(weights: Weights) -> Outcome:
             return self.query_outcome(self.predictor(x, prior | weights)(query_x), query_y)

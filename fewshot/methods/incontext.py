@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from datamodules import InputError
 from datamodules.errors import require_at_least, require_at_most
 from fewshot.adaptation.task import Predictor, check_ways
+from fewshot.interfaces.plan import Footprint
 from fewshot.learners.embedding import EmbeddingLearner, feature_size
-from fewshot.learners.footprint import Footprint
 
 
 class InContext(EmbeddingLearner):

@@ -11,7 +11,7 @@ from datamodules import InputError
 from datamodules.errors import require_at_least, require_at_most
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.task import Weights
-from fewshot.learners.footprint import Footprint
+from fewshot.interfaces.plan import Footprint
 from fewshot.methods.maml import MAML
 
 
@@ -78,11 +78,13 @@ class LSTMMetaLearner(MAML):
 
     def footprint(self, training: bool) -> Footprint:
         """Each coordinate has about eight values for each hidden unit, which training keeps for every step."""
-        return Footprint(8 * self.hidden * (self.inner_steps if training else 1), support_passes=1)
+        return (
+            super().footprint(training)._replace(weight_copies=8 * self.hidden * (self.inner_steps if training else 1))
+        )
 
     def traces(self, support_x: Nested, support_y: Tensor) -> dict[str, Tensor]:
         """Each gate's 10th, 50th and 90th percentile over the coordinates, at each step."""
-        first = 1 + self.any_ways  # A head of any width takes the first step alone.
+        first = 1 + len(self.task_head.names)  # A zero-initialised head takes the first step alone.
         if self.steps < first or not self.adapting_weights():
             return {}
         gates = torch.stack([state.gates for _, state in self.descend(support_x, support_y)])

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from datamodules.errors import require_at_least, require_at_most, require_one_of
 from fewshot.adaptation.task import Predictor, cosines, count_ways, squared_distances
+from fewshot.interfaces.plan import Footprint
 from fewshot.learners.embedding import EmbeddingLearner, feature_size
-from fewshot.learners.footprint import Footprint
 
 
 class MatchingNetwork(EmbeddingLearner):

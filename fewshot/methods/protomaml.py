@@ -2,14 +2,10 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from datamodules.errors import InputError, require_at_least
-from datamodules.sampling.nested import Nested
-from fewshot.adaptation.forward import Conditioned
-from fewshot.adaptation.open_head import LinearHead
-from fewshot.adaptation.task import class_means
+from fewshot.adaptation.heads import PrototypeHead
 from fewshot.methods.maml import MAML
 
 
@@ -35,24 +31,13 @@ class ProtoMAML(MAML):
     """
 
     regresses = False
-    head_starts_at_zero = False
 
     def __init__(self, network: nn.Module, *, temperature: float = 1.0, any_ways: bool = True, **kwargs: Any) -> None:
         if not any_ways:
             raise InputError("ProtoMAML makes its head from each task's classes, so any_ways cannot be off.")
         require_at_least(1e-9, temperature=temperature)
         super().__init__(network, any_ways=True, **kwargs)
-        self.temperature = temperature
-
-    def first_head(self, support_x: Nested, support_y: Tensor) -> Tensor:
-        prototypes = class_means(self.conditioned(support_x).support_output.flatten(1), support_y)
-        return torch.cat([2 * prototypes, -prototypes.square().sum(1, keepdim=True)], dim=1) / self.temperature
-
-    def under_head(self, body: Conditioned, weight: Tensor) -> LinearHead:
-        return LinearHead(body, weight)
+        self.task_head = PrototypeHead(temperature)
 
     def head_rate(self, ways: int) -> float:
         return self.inner_lr
-
-    def idle_options(self) -> dict[str, str]:
-        return super().idle_options() | {"head_scale": "this head steps at inner_lr"}

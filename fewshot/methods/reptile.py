@@ -1,7 +1,7 @@
 """Reptile."""
 
 from collections.abc import Sequence
-from itertools import combinations, islice
+from itertools import combinations
 from typing import Any, Literal
 
 import torch
@@ -67,7 +67,7 @@ class Reptile(MAML):
         require_one_of(("sgd", "adam"), inner_optimizer=inner_optimizer)
         self.inner_optimizer, self.gradient_weights = inner_optimizer, gradient_weights
         self.log_alignment = log_alignment
-        if log_alignment and self.any_ways:
+        if log_alignment and self.task_head.names:
             raise InputError("Under a head of zeros the body has no gradient, so log_alignment needs a fixed head.")
         if inner_optimizer == "adam":
             self.register_buffer("adam_correction", torch.zeros(()))
@@ -113,7 +113,7 @@ class Reptile(MAML):
         return self.gradient_weights or [1.0] * self.steps
 
     def _alignment(self, x: Nested, y: Tensor) -> Tensor:
-        batches = islice(self.mini_batches(x, y), max(2, self.steps))
+        batches = (self.batch(x, y, step) for step in range(max(2, self.steps)))
         gradients = (self.gradients(self.initial_weights(), *batch)[0] for batch in batches)
         flat = [torch.cat([g.flatten() for g in gradient.values()]) for gradient in gradients]
         return torch.stack([torch.cosine_similarity(a, b, dim=0) for a, b in combinations(flat, 2)]).mean()

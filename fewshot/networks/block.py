@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fewshot.adaptation.normalisation import Moments, Statistics, current_statistics, normalise, require_several_values
 from fewshot.kernels.convolution import convolve
 from fewshot.kernels.moments import moments_and_pool
-from fewshot.recipes.blame import has_hooks
+from fewshot.recipes.ownership import has_hooks
 
 
 class ConvBlock(nn.Module):

@@ -45,7 +45,7 @@ class Pretrained(Recorded, nn.Module):
         super().__init__()
         require_at_least(1, size=size, outputs=outputs)
         require_at_most(MAX_SIZE, size=size)
-        self.unit_length = unit_length
+        self.unit_length, self.pretrained = unit_length, pretrained or None  # A run's weights may yet be loaded.
         self.backbone, self.size = _create(name, size, pretrained and not weights_will_follow())
         self.backbone.requires_grad_(not frozen)
         for buffer, key in (("mean", "mean"), ("deviation", "std")):

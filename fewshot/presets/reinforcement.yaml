@@ -10,7 +10,7 @@ part/navigation-maml:
     eval_inner_steps: 3
     inner_lr: 0.26
     inner_decay: 0.42
-    trace: 0.7
+    gae_lambda: 0.7
     learn_rates: true
     lr: 0.01
     schedule: cosine
@@ -34,7 +34,7 @@ part/tabular-rl2:
 data/bandit:
   data: {class_path: datamodules.Bandits}
 
-bandit-rl2: {extends: [part/tabular-rl2], model: {trace: 0.95}}
+bandit-rl2: {extends: [part/tabular-rl2], model: {gae_lambda: 0.95}}
 
 data/mdp:
   data: {class_path: datamodules.RandomMDP}

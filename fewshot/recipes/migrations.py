@@ -26,6 +26,14 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
     },
 }
 
+#: For a class and its subclasses, the arguments that have had another name, with the present one.
+RENAMED = {"PolicyLearner": {"trace": "gae_lambda"}}
+
+
+def renamed_arguments(class_path: object) -> dict[str, str]:
+    cls = own_class(class_path)
+    return {old: new for base in (cls.__mro__ if cls else ()) for old, new in RENAMED.get(base.__name__, {}).items()}
+
 
 def added_arguments(class_path: object, after_format: int = 1) -> dict[str, Any]:
     """The arguments that one of this package's classes has gained since a format, with their earlier values."""
@@ -50,6 +58,8 @@ def migrated(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored
     stored = {key: migrated(value) for key, value in stored.items()}
+    if renamed := renamed_arguments(stored.get("class_path")):
+        stored["init_args"] = {renamed.get(name, name): value for name, value in stored.get("init_args", {}).items()}
     if added := added_arguments(stored.get("class_path")):
         stored["init_args"] = added | stored.get("init_args", {})
     return stored

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from fewshot.interfaces.metrics import STANDARD
 from fewshot.reports.grid import PRETRAINED, SHORT, UNFINISHED, Cell
 from fewshot.reports.results import Result
-from fewshot.training.scores import STANDARD
 
 
 def caption(cells: Sequence[Cell], notes: Iterable[str] = ()) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from datamodules import InputError
+from fewshot.interfaces.metrics import UNCHECKED
 from fewshot.reports.differences import Facts, facts_of
 from fewshot.reports.results import Result, before_adapting, method_name
 from fewshot.reports.statistics import Interval, Scores, difference_interval, mean_interval, not_significantly_worse
-from fewshot.training.scores import UNCHECKED
 
 # With fewer episodes than this and than the others have, a result is shown and not ranked.
 _FEWEST_RANKED = 100

@@ -15,14 +15,12 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from datamodules import Episode, EpisodicDataModule, Split, TaskFamily, TaskStream
-from fewshot.adaptation.rollouts import Rollouts
-from fewshot.adaptation.task import running
-from fewshot.execution.probing import probing
+from fewshot.adaptation.probing import probing
+from fewshot.adaptation.task import last, no_graph, running
 from fewshot.learners.base import MetaLearner
-from fewshot.learners.inner_loop import last
 from fewshot.learners.learner import Learner
+from fewshot.rl.rollouts import Rollouts
 from fewshot.runs.outputs import Outputs
-from fewshot.training.evaluation import no_graph
 from fewshot.training.scores import Scores, interval, median
 
 _MOST_SHOWN = 8

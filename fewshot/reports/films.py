@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from datamodules import FromGymnasium, Split, TaskStream
 from datamodules.sampling.gymnasium_play import GymnasiumTasks
-from fewshot.training.evaluation import no_graph
+from fewshot.adaptation.task import no_graph
 
 _MILLISECONDS, _PAUSE, _TITLE = 100, 1000, 18
 

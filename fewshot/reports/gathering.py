@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from datamodules import InputError
+from fewshot.records.checkpoint import read_checkpoint
 from fewshot.reports.results import Result, file_hash, read_result
-from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.runs.loading import find_checkpoint
 from fewshot.runs.sweep import Sweep
-from fewshot.training.checkpoints import read_checkpoint
 
 # After an edit to the data, the run's own protocol is written under the new fingerprint.
 _OWN = re.compile("test(-[0-9a-f]{8})?")

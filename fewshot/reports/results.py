@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from datamodules import InputError
+from fewshot.interfaces.metrics import STANDARD, UNCHECKED
 from fewshot.recipes.building import flatten
-from fewshot.recipes.migrations import added_arguments, migrated
-from fewshot.training.scores import STANDARD, UNCHECKED
+from fewshot.recipes.migrations import added_arguments, migrated, renamed_arguments
 
 RESULT_FORMAT = 3
 _FRACTIONS = {"accuracy", "f1", "miou"}
@@ -47,7 +47,9 @@ def read_result(path: Path) -> Result:
 def _migrated(result: Result, version: int) -> Result:
     """A result with the fields and options that its release did not have, so that it pools with later seeds."""
     settings, model = result["training"]["settings"], migrated(result["model"])
-    known = flatten(result["model"], "model")
+    renamed = {f"model.{old}": f"model.{new}" for old, new in renamed_arguments(settings.get("model")).items()}
+    settings = {renamed.get(key, key): value for key, value in settings.items()}
+    known = flatten(result["model"], "model").keys() | renamed.values()
     added = {key: value for key, value in flatten(model, "model").items() if key not in known}
     added |= flatten(added_arguments(settings.get("data"), version), "data")
     added = {key: value for key, value in added.items() if value is not None}  # A result leaves out null settings.

@@ -11,6 +11,7 @@ from lightning import Trainer
 
 from datamodules import InputError, Split, TaskStream
 from datamodules.storage.digests import digest_of
+from fewshot.checks.trials import definitions
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import assign, flatten
 from fewshot.reports.results import RESULT_FORMAT, Result, read_result
@@ -64,7 +65,7 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
     return {
         "format": RESULT_FORMAT,
         "method": type(learner).__name__,
-        "network_of": run.lender,
+        "network_of": run.source_method,
         "split": split,
         **data.protocol(),
         "transductive": learner.transductive,
@@ -90,8 +91,8 @@ def _source(protocol: Protocol) -> str | None:
 
 
 def _describe_objective(learner: Learner, data: TaskStream, split: Split) -> Result:
-    (objective, definitions), (monitor, directions) = learner.definitions(data, split), learner.ranking(data)
-    metrics = {name: {"better": directions.get(name), "definition": text} for name, text in definitions.items()}
+    (objective, texts), (monitor, directions) = definitions(learner, data, split), learner.ranking(data)
+    metrics = {name: {"better": directions.get(name), "definition": text} for name, text in texts.items()}
     return {"name": objective, "monitor": monitor, "metrics": metrics}
 
 

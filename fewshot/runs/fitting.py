@@ -16,21 +16,21 @@ from datamodules import ImageFolder, InputError, TaskStream
 from datamodules.base import Dimensions
 from fewshot import presets
 from fewshot.adaptation.normalisation import stored_norms
-from fewshot.execution.diagnosis import DivergedError
-from fewshot.learners.footprint import WeightBudget, check_memory
+from fewshot.checks.divergence import DivergedError
+from fewshot.checks.memory import WeightBudget, check_memory
 from fewshot.learners.learner import Learner, keep_preprocessing
+from fewshot.learners.restoring import record_of
 from fewshot.recipes.building import build, flatten, weights_to_follow, with_defaults
-from fewshot.runs.checkpoints import AtomicCheckpointIO
+from fewshot.records.checkpoint import Checkpoint, RunRecord, read_checkpoint
+from fewshot.records.classes import TrainingClasses
+from fewshot.runs.checkpointing import CheckpointCallback
 from fewshot.runs.folder import Config, RunFolder
-from fewshot.runs.keeper import RunKeeper
+from fewshot.runs.loading import AtomicCheckpointIO
 from fewshot.runs.options import check_trainer_options, refuse_idle
-from fewshot.runs.provenance import RunRecord
 from fewshot.runs.signals import Interrupted
 from fewshot.runs.sizing import choose_precision, fill_sizes, give_each_process_a_task, sizes_that_fit
 from fewshot.runs.stage import settle_stage
 from fewshot.runs.starting import init_from
-from fewshot.training.checkpoints import Checkpoint, read_checkpoint, record_of
-from fewshot.training.leaks import Seen
 
 _SMALL_IMAGE = 256
 MakeTrainer = Callable[..., Trainer]
@@ -149,14 +149,14 @@ class Run:
         """
         learner, record = self._learner()
         folder, first = self.folder, self.stored["global_step"] if self.stored else 0
-        keeper = RunKeeper(
+        checkpointing = CheckpointCallback(
             folder, record, self.settings["checkpoint_seconds"], lambda: folder.write_config(self.settings)
         )
-        trainer = self.trainer = make_trainer([keeper], **self._trainer_options(first))
-        keeper.record.note_hardware(trainer)
+        trainer = self.trainer = make_trainer([checkpointing], **self._trainer_options(first))
+        checkpointing.record.note_hardware(trainer)
         if self.settings["pretrain"] and not self.stored:
-            self._start_from(make_stage(self), trainer, learner, keeper.record)
-        self._check(trainer, learner, keeper.record)
+            self._start_from(make_stage(self), trainer, learner, checkpointing.record)
+        self._check(trainer, learner, checkpointing.record)
         with folder.locked() if trainer.is_global_zero else nullcontext():
             # Again, now that no other job can be writing.
             folder.check_same_run(self.settings)
@@ -168,13 +168,13 @@ class Run:
                 raise InputError(f"The Trainer's settings are wrong: {error}") from error
             except SIGTERMException:
                 raise Interrupted("Stopped before the first step.") from None
-        if keeper.record.diverged:
+        if checkpointing.record.diverged:
             raise DivergedError(trainer.global_step)
         if trainer.global_step == first:
             raise InputError(
                 "The job was stopped before it took a step. Raise --trainer.max_time, or check the callbacks."
             )
-        if not keeper.record.finished:
+        if not checkpointing.record.finished:
             raise Interrupted(f"Stopped and saved at step {trainer.global_step}. The same command resumes the run.")
 
     def _learner(self) -> tuple[Learner, RunRecord]:
@@ -232,7 +232,7 @@ class Run:
         if not self.stored:
             refuse_idle(learner, data, self._chosen())
         if "val" in data.splits("fit"):
-            seen = Seen.of(data, "val") if data.splitter else Seen()
+            seen = TrainingClasses.of(data, "val") if data.splitter else TrainingClasses()
             record.validated_on, record.validated_looks = seen.examples, seen.looks
             record.validation = data.tasks("val").fingerprint
         learner.check(data, "fit")

@@ -12,12 +12,13 @@ from typing import Any
 from datamodules import ClassTasks, EpisodicDataModule, InputError, Split, TaskStream
 from datamodules.sampling.episode import SPLITS
 from fewshot.adaptation.normalisation import require_running_statistics
+from fewshot.checks.trials import observe
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import assign, build, flatten
+from fewshot.records.classes import TrainingClasses
 from fewshot.runs.folder import Config, differences
 from fewshot.runs.options import refuse, refuse_idle
 from fewshot.runs.stored import StoredRun
-from fewshot.training.leaks import Seen
 
 Changes = dict[str, tuple[Any, Any]]
 # These act by their nature, so no time is spent on measuring it.
@@ -34,7 +35,7 @@ class Protocol:
         remarks: What the user should know of which classes are scored.
     """
 
-    learner: Any
+    learner: Learner
     data: Any
     settings: Config
     changes: Changes
@@ -68,8 +69,8 @@ def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[st
             "classes, their names and the split that it was trained with."
         )
     _refuse_options_without_effect(run, protocol, split, typed)
-    if run.lender:
-        protocol.changes = {"model": (run.lender, type(learner).__name__)} | changes
+    if run.source_method:
+        protocol.changes = {"model": (run.source_method, type(learner).__name__)} | changes
     return protocol
 
 
@@ -124,10 +125,10 @@ def _take_other_source(run: StoredRun, protocol: Protocol, split: Split, typed: 
         protocol.changes["root"] = None, protocol.data.tasks(split).fingerprint[:8]
 
 
-def _refuse_renaming(run: StoredRun, data: EpisodicDataModule, seen: Seen) -> None:
+def _refuse_renaming(run: StoredRun, data: EpisodicDataModule, seen: TrainingClasses) -> None:
     """Where only the names of the training classes are known, one that has gone may be any class now."""
     if data.splitter and seen.names and not run.checkpoint["fewshot"]["pretraining"]:
-        present = Seen({"": [name for split in SPLITS for name in getattr(data.load(split), "classes", ())]})
+        present = TrainingClasses({"": [name for split in SPLITS for name in getattr(data.load(split), "classes", ())]})
         for name in (name for names in seen.names.values() for name in names if not present.named(name)):
             raise InputError(
                 f"The training class {name!r} is no longer in the data. If it was renamed, it may now be scored, "
@@ -167,4 +168,4 @@ def _refuse_options_without_effect(run: StoredRun, protocol: Protocol, split: Sp
 
 
 def _observe(learner: Learner, data: TaskStream, split: Split) -> list[Any]:
-    return [data.tasks(split).fingerprint, *(x.numpy().tobytes() for x in learner.observe(data, split))]
+    return [data.tasks(split).fingerprint, *(x.numpy().tobytes() for x in observe(learner, data, split))]

@@ -13,6 +13,7 @@ from types import FrameType
 import torch
 from lightning import Trainer
 
+from fewshot.compat.loops import skip_sigterm_broadcast
 from fewshot.training.reporting import sum_over_processes
 
 _SECONDS_BETWEEN_VOTES = 1.0
@@ -66,14 +67,13 @@ def requeue_slurm_job() -> None:
             warnings.warn(f"The run is saved, but the job was not requeued ({error}). Submit it again.", stacklevel=1)
 
 
-class Ballot:
+class StopSync:
     """Has all processes agree on stopping and saving. A vote makes each wait, so they vote about once a second."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._first = self._last = self._next = trainer.global_step
         self._last_at = time.monotonic()
-        # Lightning's own vote, at every step, is on a signal whose handler has been replaced.
-        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        skip_sigterm_broadcast(trainer)
 
     def any_process(self, trainer: Trainer, flags: Sequence[bool]) -> Sequence[bool]:
         """Whether each flag is raised anywhere. Between votes, none is."""

@@ -12,9 +12,8 @@ from datamodules.storage.digests import digest_of
 from fewshot import presets
 from fewshot.recipes.building import assign, flatten
 from fewshot.recipes.recording import constructor_parameters
+from fewshot.records.checkpoint import RunRecord, read_checkpoint
 from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences
-from fewshot.runs.provenance import RunRecord
-from fewshot.training.checkpoints import read_checkpoint
 
 _EXECUTION = ("accelerator", "precision", "deterministic", "benchmark", "enable_progress_bar", "max_time")
 _HEAD = {"model.network.outputs", "model.network.head_std"}

@@ -15,10 +15,10 @@ from datamodules.storage.digests import digest_of
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import class_path
-from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.records.checkpoint import read_checkpoint
+from fewshot.records.classes import TrainingClasses
 from fewshot.runs.folder import MAY_CHANGE, RunFolder
-from fewshot.training.checkpoints import read_checkpoint
-from fewshot.training.leaks import Seen
+from fewshot.runs.loading import find_checkpoint
 
 _DEEPEST_WRAPPER = 5
 
@@ -74,10 +74,10 @@ def init_from(learner: Learner, source: str | Path | Mapping[str, Any]) -> Match
     learner.weights_replaced()
     if is_run:
         record = stored["fewshot"]
-        learner.history.seen.add(Seen(**record["seen"]))
+        learner.history.seen.add(TrainingClasses(**record["seen"]))
         run, earlier = record.get("run", {}), record.get("pretraining") or {}
         learner.history.seen.add(
-            Seen(validated=run.get("validated_on", []), validated_looks=run.get("validated_looks", []))
+            TrainingClasses(validated=run.get("validated_on", []), validated_looks=run.get("validated_looks", []))
         )
         learner.history.pretraining = {
             "method": str(record["model"]["class_path"]).rpartition(".")[2],

@@ -10,13 +10,13 @@ from typing import Any
 
 from datamodules import InputError
 from fewshot.learners.learner import Learner
+from fewshot.learners.restoring import restore
 from fewshot.recipes.building import check_stored, resolve, with_defaults
 from fewshot.recipes.recording import Recipe, class_path, constructor_parameters
-from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.records.checkpoint import RunRecord, read_checkpoint
+from fewshot.records.classes import TrainingClasses
 from fewshot.runs.folder import Config, RunFolder
-from fewshot.runs.provenance import RunRecord
-from fewshot.training.checkpoints import read_checkpoint, restore
-from fewshot.training.leaks import Seen
+from fewshot.runs.loading import find_checkpoint
 
 # What belongs to the network, whichever method uses it.
 _WITH_THE_NETWORK = "network", "normalisation", "keep_statistics"
@@ -41,8 +41,10 @@ class StoredRun:
             raise InputError(f"{file} was not written by `fewshot fit`. Use fewshot.load and a Trainer of your own.")
         check_stored(record["model"], trust)
         check_stored(self.config["data"], trust)
-        run, seen = RunRecord(**record["run"]), Seen(**record["seen"])
-        self.validated = Seen({}, run.validated_on + seen.validated, run.validated_looks + seen.validated_looks)
+        run, seen = RunRecord(**record["run"]), TrainingClasses(**record["seen"])
+        self.validated = TrainingClasses(
+            {}, run.validated_on + seen.validated, run.validated_looks + seen.validated_looks
+        )
         self.last = self.checkpoint
         with suppress(InputError):  # Without the last checkpoint, the best is still worth scoring.
             self.last = read_checkpoint(self.folder.last)
@@ -58,7 +60,7 @@ class StoredRun:
             "trainer": {"precision": "64-true" if record["float64"] else None},
         }
         #: The run's own method, where it has lent its network to another.
-        self.lender: str | None = None
+        self.source_method: str | None = None
 
     def under(self, method: str | None) -> "StoredRun":
         """The run as that class would see it. A relative of its method takes every option and weight, if it can.
@@ -76,20 +78,22 @@ class StoredRun:
             if not new.__module__.startswith("fewshot."):  # It may need options that only the command has.
                 return self
             with suppress(InputError):
-                heir = self._lent(new, shared, self.checkpoint["state_dict"], self.checkpoint["fewshot"]["attributes"])
-                heir.learner(heir.settings["model"])
-                return heir
+                compatible = self._with_method(
+                    new, shared, self.checkpoint["state_dict"], self.checkpoint["fewshot"]["attributes"]
+                )
+                compatible.learner(compatible.settings["model"])
+                return compatible
         arguments = {name: value for name, value in shared.items() if name in _WITH_THE_NETWORK}
         weights = {name: x for name, x in self.checkpoint["state_dict"].items() if name.startswith("network.")}
         if (network := (arguments.get("network") or {}).get("init_args", {})).get("outputs"):
             network["outputs"] = None
             weights = {name: x for name, x in weights.items() if not name.startswith("network.head.")}
         arguments |= {name: value for name, value in _FOR_ANY_NETWORK.items() if name in constructor_parameters(new)}
-        return self._lent(new, arguments, weights, {})
+        return self._with_method(new, arguments, weights, {})
 
-    def _lent(self, cls: type, arguments: Config, weights: Config, attributes: Config) -> "StoredRun":
+    def _with_method(self, cls: type, arguments: Config, weights: Config, attributes: Config) -> "StoredRun":
         model, lent = with_defaults({"class_path": class_path(cls), "init_args": arguments}), copy.copy(self)
-        lent.lender = self.settings["model"]["class_path"].rpartition(".")[2]
+        lent.source_method = self.settings["model"]["class_path"].rpartition(".")[2]
         record = self.checkpoint["fewshot"] | {"model": model, "attributes": attributes, "plan": None}
         lent.settings = self.settings | {"model": model}
         lent.checkpoint = self.checkpoint | {"state_dict": weights, "fewshot": record}
@@ -97,13 +101,13 @@ class StoredRun:
 
     def learner(self, model: Recipe) -> Any:
         """The `Learner` that `model` describes, with the run's weights."""
-        learner = restore(self.checkpoint, model, None, strict=not self.lender)
+        learner = restore(self.checkpoint, model, None, strict=not self.source_method)
         stored, own = self.checkpoint["state_dict"], learner.state_dict()
         # A single number, such as a scale, is of use at its first value.
         needed = {name for name, x in own.items() if x.ndim and name not in learner.for_training_only}
         for name in sorted((needed - stored.keys()) | (stored.keys() - own.keys())):
             raise InputError(
-                f"{type(learner).__name__} cannot use a {self.lender} run's network as it is: only one of them has "
+                f"{type(learner).__name__} cannot use a {self.source_method} run's network as it is: only one of them has "
                 f"the weight {name}. Train it, with `fewshot fit --init_from {self.folder.path}`."
             )
         return learner

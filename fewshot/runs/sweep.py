@@ -15,9 +15,8 @@ from filelock import FileLock
 from datamodules import InputError
 from datamodules.storage.files import atomic_write
 from fewshot.recipes.building import flatten
+from fewshot.records.checkpoint import RunRecord, read_checkpoint
 from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences
-from fewshot.runs.provenance import RunRecord
-from fewshot.training.checkpoints import read_checkpoint
 
 # Any other option of the data may change the validation episodes, whose scores could then not be compared.
 _TRAINING_DATA = {"train_ways", "train_shots", "train_queries", "tasks_per_step", "supervised_batch", "epochs"}

@@ -15,10 +15,10 @@ from datamodules import InputError
 from datamodules.sampling import nested
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.task import Predictor
-from fewshot.execution.transduction import mixes_rows
+from fewshot.checks.transduction import mixes_rows
 from fewshot.learners.base import MetaLearner
-from fewshot.recipes.blame import is_stock
-from fewshot.runs.checkpoints import find_checkpoint
+from fewshot.recipes.ownership import is_stock
+from fewshot.runs.loading import find_checkpoint
 from fewshot.serving.copies import Copies, find_copies
 from fewshot.serving.encoders import Encoder, ImageReader
 from fewshot.serving.head import Calibration

@@ -78,8 +78,8 @@ def may_coincide(x: NDArray[np.float64]) -> Tensor:
     finest = np.where(steps > 0, steps, np.inf).min(0)
     on_grid = 1 / (1 + np.ptp(distinct, axis=0) / finest)  # The chance of a value that no other row has.
     shared = rankdata(distinct, "max", axis=0) - rankdata(distinct, "min", axis=0) + 1
-    log_chances = np.log(np.where(shared > 1, shared / len(distinct), on_grid)).sum(1)
-    expected = np.exp(log_chances) * len(x)
+    log_probs = np.log(np.where(shared > 1, shared / len(distinct), on_grid)).sum(1)
+    expected = np.exp(log_probs) * len(x)
     # Where most rows come again and chance cannot explain it, the table was pasted twice.
     pasted = len(distinct) >= _FEWEST_PASTED and np.mean(counts > 1) > 0.4 + np.mean(-np.expm1(-expected))
     return torch.from_numpy((expected[place.ravel()] >= _EXPECTED_TIES) & (not pasted))

@@ -17,7 +17,7 @@ from fewshot.serving.encoders import Encoder
 from fewshot.serving.head import Calibration
 from fewshot.serving.held_out import HeldOut, familiarity, shuffled_within_classes
 from fewshot.serving.inputs import Skip, name_of, read_in_chunks, require_finite
-from fewshot.serving.tuning import Verdict, tune
+from fewshot.serving.tuning import TuningResult, tune
 
 _MOST_EXAMINED, _TIES_LISTED = 2000, 10
 _SAME_ROW, _CLOSE = 1e-5, 0.999
@@ -54,7 +54,7 @@ class Fitted:
     members: Tensor
     ties: Ties
     may_coincide: Tensor
-    verdict: Verdict | None = None
+    verdict: TuningResult | None = None
     columns: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -75,7 +75,7 @@ class Discriminants:
         return ((queries - self.centre) @ self.directions).unflatten(1, self.biases.shape) + self.biases
 
 
-class Lift:
+class NystromFeatures:
     """Coordinates whose products give a Gaussian kernel as wide as the support set, by Nyström's method."""
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
@@ -98,24 +98,24 @@ class Lift:
         return F.linear(self._kernel(x), self.whitening)
 
 
-class Opinions:
-    """Four scores of each class: three on the features as they are, and one on their `Lift`, for curved classes."""
+class DiscriminantEnsemble:
+    """Four scores of each class: three on the features as they are, and one on their `NystromFeatures`, for curved classes."""
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
-        self.lift = Lift(x, y)
+        self.kernel_features = NystromFeatures(x, y)
         self.straight, self.curved = (
             Discriminants(x, y, _STRAIGHT_RIDGES),
-            Discriminants(self.lift(x), y, _CURVED_RIDGES),
+            Discriminants(self.kernel_features(x), y, _CURVED_RIDGES),
         )
 
     def __call__(self, queries: Tensor) -> Tensor:
-        return torch.cat([self.straight(queries), self.curved(self.lift(queries))], 2)
+        return torch.cat([self.straight(queries), self.curved(self.kernel_features(queries))], 2)
 
     def held_out(self, x: Tensor, y: Tensor, copies: Copies | None = None) -> HeldOut:
         """The scores of its own examples, each time without them. The lift's width alone is kept."""
         # Fewer examples than features span a smaller space, in which each turn is cheaper.
         spanned = torch.linalg.qr((x - x.mean(0)).T.double(), "r").R.T.to(x.dtype) if len(x) < x.shape[1] else x
-        views = (spanned, _STRAIGHT_RIDGES), (self.lift(x), _CURVED_RIDGES)
+        views = (spanned, _STRAIGHT_RIDGES), (self.kernel_features(x), _CURVED_RIDGES)
 
         def scores(kept: Tensor, out: Tensor) -> Tensor:
             return torch.cat([Discriminants(z[kept], y[kept], ridges)(z[out]) for z, ridges in views], 2)
@@ -130,14 +130,14 @@ class Opinions:
 
 
 class Calibration(NamedTuple):
-    """The weight of each of the `Opinions` and, where no example can be left out, those of `one_shot_evidence`."""
+    """The weight of each of the `DiscriminantEnsemble` and, where no example can be left out, those of `one_shot_evidence`."""
 
     weights: Tensor
     one_shot: Tensor | None = None
 
 
 class Head:
-    """Logits are a weighted sum of `Opinions`. Examples that are left out set the weights, and so the confidence.
+    """Logits are a weighted sum of `DiscriminantEnsemble`. Examples that are left out set the weights, and so the confidence.
 
     Args:
         calibration: What an earlier fit found.
@@ -155,9 +155,9 @@ class Head:
         copies: Copies | None = None,
         kind: str | None = None,
     ) -> None:
-        self.opinions = Opinions(x, y)
+        self.ensemble = DiscriminantEnsemble(x, y)
         if calibration is None:
-            rows, scores = self.opinions.held_out(x, y, copies)
+            rows, scores = self.ensemble.held_out(x, y, copies)
             weights = fit_weights(scores, y.cpu()[rows], kind == "features")
             self.held_out = HeldOut(rows, scores @ weights.to(scores) if len(rows) else scores)
             one_shot = torch.tensor(ONE_SHOT[kind]) if kind in ONE_SHOT and not len(rows) else None
@@ -167,7 +167,7 @@ class Head:
 
     def __call__(self, queries: Tensor) -> Tensor:
         weights, one_shot = self.calibration
-        logits = self.opinions(queries) @ weights
+        logits = self.ensemble(queries) @ weights
         if one_shot is None:
             return logits
         return logits * (self.one_shot_evidence(queries, logits) @ one_shot).exp()[:, None]
@@ -175,13 +175,13 @@ class Head:
     def one_shot_evidence(self, queries: Tensor, logits: Tensor) -> Tensor:
         """For each query: 1, and the logs of the number of classes, its nearest distance and its logits' spread."""
         ways = logits.shape[1]
-        closest = self.opinions.lift.squared_distances(queries).amin(1) * (ways - 1) / (2 * ways)
+        closest = self.ensemble.kernel_features.squared_distances(queries).amin(1) * (ways - 1) / (2 * ways)
         ones = torch.ones_like(closest)
         return torch.stack([ones, ones * math.log(ways), (closest + 0.02).log(), (logits.std(1) + 1e-3).log()], 1)
 
 
 def fit_weights(scores: Tensor, y: Tensor, of_table: bool = False) -> Tensor:
-    """The most probable weights, given the class-balanced loss of these held-out `Opinions` and a log-normal prior."""
+    """The most probable weights, given the class-balanced loss of these held-out `DiscriminantEnsemble` and a log-normal prior."""
     usual = _USUAL_WEIGHTS * scores.shape[1] ** _GROWTH_WITH_CLASSES
     if not len(y):
         return usual

@@ -19,7 +19,7 @@ from fewshot.serving.head import Calibration
 from fewshot.serving.held_out import HeldOut
 from fewshot.serving.rows import RowEncoder
 from fewshot.serving.texts import TextEncoder
-from fewshot.serving.tuning import Verdict, tunable
+from fewshot.serving.tuning import TuningResult, tunable
 
 CLASSIFIER_FORMAT = 2
 _DIGEST_KEY = "fewshot.Classifier"
@@ -83,7 +83,7 @@ def from_bytes(data: bytes, name: object, trust: Collection[str], device: torch.
         tensors["members"],
         Ties(**_within("ties", tensors)),
         tensors["may_coincide"],
-        record["verdict"] and Verdict(*record["verdict"]),
+        record["verdict"] and TuningResult(*record["verdict"]),
         record["columns"],
     )
     return fitted, record["about"]

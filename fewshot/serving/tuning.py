@@ -13,7 +13,7 @@ from datamodules import InputError
 from datamodules.sampling.randomness import global_seed
 from fewshot.serving.copies import Copies
 from fewshot.serving.encoders import Encoder
-from fewshot.serving.head import Opinions, fit_weights
+from fewshot.serving.head import DiscriminantEnsemble, fit_weights
 from fewshot.serving.held_out import HeldOut, familiarity, shuffled_within_classes, split_off
 
 _HELD_OUT_EVERY, _FEWEST_HELD_OUT = 4, 4
@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 RECIPES = {"text": Recipe(0.5, 3e-4, 25.0, 4, 32, 20), "image": Recipe(0.67, 4e-5, 10.0, 4, 16, 16)}
 
 
-class Verdict(NamedTuple):
+class TuningResult(NamedTuple):
     """Accuracy and loss on the `examples` that the trial held out, as (frozen, tuned)."""
 
     kept: bool
@@ -51,7 +51,7 @@ class Verdict(NamedTuple):
         )
 
 
-class Trial(NamedTuple):
+class TuningTrial(NamedTuple):
     """A tuned backbone has learned its support set by heart, so only the trial can calibrate it."""
 
     weights: Tensor
@@ -68,7 +68,7 @@ def tunable(encoder: Encoder) -> dict[str, nn.Parameter]:
 
 def tune(
     encoder: Encoder, items: Sequence[Any], x: Tensor, y: Tensor, copies: Copies, seed: int
-) -> tuple[Verdict, Trial | None]:
+) -> tuple[TuningResult, TuningTrial | None]:
     """Leave the encoder tuned on all `items`, or as it was. `x` holds their features before tuning."""
     if not list(encoder.network.parameters()):
         raise InputError("Character n-grams label these texts best, and cannot be tuned. Name a backbone to tune.")
@@ -83,10 +83,10 @@ def tune(
     weights, truth = tunable(encoder), y[out].cpu()
     before = {name: weight.detach().clone() for name, weight in weights.items()}
 
-    def trial(features: Tensor) -> Trial:
-        scores = Opinions(features[kept], y[kept])(features[out]).cpu()
+    def trial(features: Tensor) -> TuningTrial:
+        scores = DiscriminantEnsemble(features[kept], y[kept])(features[out]).cpu()
         mixture = fit_weights(scores, truth)
-        return Trial(mixture, HeldOut(out, scores @ mixture), familiarity(features[out], features[kept]))
+        return TuningTrial(mixture, HeldOut(out, scores @ mixture), familiarity(features[out], features[kept]))
 
     _train(encoder, weights, [items[i] for i in kept], x[kept], y[kept], seed)
     features = encoder.embed(items)
@@ -95,7 +95,7 @@ def tune(
     logits = frozen.held_out.outputs, tuned.held_out.outputs
     accuracy: Any = tuple((z.argmax(1) == truth).float().mean().item() for z in logits)
     loss: Any = tuple(F.cross_entropy(z, truth).item() for z in logits)
-    verdict = Verdict(loss[1] < loss[0] and accuracy[1] >= accuracy[0], len(out), accuracy, loss)
+    verdict = TuningResult(loss[1] < loss[0] and accuracy[1] >= accuracy[0], len(out), accuracy, loss)
     if verdict.kept:
         _train(encoder, weights, items, x, y, seed)
     return verdict, tuned if verdict.kept else None

@@ -1,7 +1,6 @@
 """Scoring the batches of one validation or test."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,21 +11,15 @@ from datamodules import Batch, Episode, MixedBatch
 from datamodules.sampling import nested
 from datamodules.sampling.episode import looked_up
 from datamodules.storage.items import EmbeddedItems
-from fewshot.adaptation.task import Predictor, running
+from fewshot.adaptation.probing import buffers_restored
+from fewshot.adaptation.task import Predictor, no_graph, running
+from fewshot.checks.transduction import mixes_rows, note_transduction
 from fewshot.execution.batching import map_tasks
-from fewshot.execution.choice import choose_map
-from fewshot.execution.plan import Plan
-from fewshot.execution.probing import buffers_restored
-from fewshot.execution.transduction import mixes_rows, note_transduction
-from fewshot.training.fitting import Fit
-from fewshot.training.scores import Scores
-
-
-@contextmanager
-def no_graph() -> Iterator[None]:
-    """Lightning evaluates in inference mode, within which no inner gradient could be taken."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+from fewshot.execution.choice import PlanRequest, choose_map
+from fewshot.interfaces.method import Method
+from fewshot.interfaces.plan import Plan
+from fewshot.training.scores import STATISTIC, Scores
+from fewshot.training.step import Fit
 
 
 def usable(episodes: Episode, device: torch.device, dtype: torch.dtype) -> Episode:
@@ -40,12 +33,11 @@ class Evaluator:
     Where the learner has a shared embedding and the source's inputs recur, each input is embedded once.
 
     Attributes:
-        learner: A `MetaLearner`.
         plan: Chosen at the first batch, unless an earlier validation of the same fit has.
         transductive: Whether the first episodes' queries informed each other.
     """
 
-    def __init__(self, learner: Any, fit: Fit | None) -> None:
+    def __init__(self, learner: Method, fit: Fit | None) -> None:
         self.learner, self.fit = learner, fit
         self.plan: Plan | None = fit.validation_plan if fit else None
         self.dense_steps, self.episodes_probed = (3, 1) if learner.trainer.state.fn == "fit" else (10, 10)
@@ -75,7 +67,7 @@ class Evaluator:
         """Every process's scores together. All processes must call this."""
         if self.fit:
             self.fit.validation_plan = self.plan
-        return Scores.gather(self._steps, self._rows)
+        return Scores.gather(self._steps, self._rows).pooled(self.learner.pooled_metrics)
 
     def _map(self, task: Callable[[Any, Episode], Any], batch: Batch) -> Any:
         learner = self.learner
@@ -85,7 +77,7 @@ class Evaluator:
             episodes = looked_up(batch.drawn, self._features) if self._features else batch.episodes
             batch = batch.holding(usable(episodes, *learner.placement))
             task = partial(task, learner.adapt_embedded if self._features else learner.adapt)
-            self.plan = self.plan or choose_map(learner, task, batch, learner.wishes(), bool(self._features))
+            self.plan = self.plan or choose_map(learner, task, batch, PlanRequest.of(learner), bool(self._features))
             with buffers_restored(learner):
                 return map_tasks(task, batch, self.plan)
 
@@ -109,7 +101,10 @@ class Evaluator:
         predictors: Iterable[Predictor] = self.learner.adapt_steps(*support) if stepwise else [adapt(*support)]
 
         def row(predict: Predictor) -> dict[str, Tensor]:
-            return dict(self.learner.query_outcome(predict(episode.query_x), episode.query_y).metrics)
+            predictions = predict(episode.query_x)
+            sums = self.learner.statistics(predictions, episode.query_y)
+            metrics = self.learner.query_outcome(predictions, episode.query_y).metrics
+            return {**metrics, **{STATISTIC + name: value for name, value in sums.items()}}
 
         rows = {}
         for step, predict in enumerate(predictors):

@@ -1,7 +1,7 @@
 """Per-episode scores, gathered from all processes and summarised."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,30 +10,8 @@ import torch.distributed as dist
 from scipy.special import stdtrit
 from torch import Tensor
 
-from datamodules import InputError
-
-#: The definition of a metric that is the built-in objective's.
-STANDARD = "standard"
-#: Ends the definition of a metric of predictions that have a shape of their own, such as means with variances.
-UNCHECKED = "of its own outputs"
-# A metric stands beside these in a result file or a log.
-_RESERVED = {
-    *("format", "method", "preset", "model", "split", "episodes", "ways", "shots", "queries", "transductive", "data"),
-    *("diverged", "curve", "per_episode", "checkpoint", "seed", "versions", "training", "objective", "loss", "lr"),
-    *("step", "steps", "seconds", "median_loss", "sampling", "query_imbalance", "network_of", "shot_unit"),
-}
-
-
-def as_metrics(loss: Tensor, others: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The loss and a learner's other metrics, as scalar tensors of one type."""
-    metrics = {"loss": loss} | {name: torch.as_tensor(value).to(loss) for name, value in others.items()}
-    for name in _RESERVED.intersection(others):
-        raise InputError(f"A metric cannot be called {name!r}, which results use for something else. Rename it.")
-    for name in (name for name, value in metrics.items() if value.ndim):
-        raise InputError(
-            f"The metric {name!r} must be one number for a task, but has shape {tuple(metrics[name].shape)}."
-        )
-    return metrics
+#: Starts the name of a sum that a pooled metric is made from.
+STATISTIC = "statistic/"
 
 
 def interval(values: Tensor) -> dict[str, float]:
@@ -71,6 +49,27 @@ class Scores:
         ordered = [rows[index] for index in sorted(rows)]
         values = {name: torch.tensor([row[name] for row in ordered], dtype=torch.float64) for name in ordered[0]}
         return cls(max(steps for steps, _ in shares), values)
+
+    def pooled(self, metrics_of: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> "Scores":
+        """These scores with the pooled metrics in place of their statistics.
+
+        Each episode gets its jackknife pseudo-value, shifted so that their mean is the pooled score. Intervals and
+        paired differences then hold for it as for any other metric.
+        """
+        sums = {name.removeprefix(STATISTIC): x for name, x in self.values.items() if name.startswith(STATISTIC)}
+        values = {name: x for name, x in self.values.items() if not name.startswith(STATISTIC)}
+        totals, count = {name: x.sum(0) for name, x in sums.items()}, len(values["loss"])
+        whole = (
+            [metrics_of({name: x[i] for name, x in totals.items()}) for i in range(len(self.steps))] if sums else [{}]
+        )
+        rests = [
+            metrics_of({n: totals[n][-1] - x[i, -1] for n, x in sums.items()}) for i in range(count if sums else 0)
+        ]
+        for name in whole[0]:
+            values[name] = torch.tensor([float(step[name]) for step in whole], dtype=torch.float64).repeat(count, 1)
+            left_out = torch.tensor([float(rest[name]) for rest in rests], dtype=torch.float64).nan_to_num()
+            values[name][:, -1] += (count - 1) * (left_out.mean() - left_out)
+        return Scores(self.steps, values)
 
     def scalars(self) -> dict[str, float]:
         """Means after adapting and, for a method that takes steps, before."""

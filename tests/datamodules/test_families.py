@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from datamodules import Bandits, CartPole, Navigation, RandomMDP
-from fewshot.adaptation.actions import actions_of
-from fewshot.adaptation.rollouts import roll_out
+from fewshot.rl.actions import actions_of
+from fewshot.rl.rollouts import roll_out
 
 
 def at_random(tasks, rollouts=1, episodes=1):

@@ -14,11 +14,11 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import datamodules
 import fewshot
-from fewshot.adaptation.mends import MENDS
+from fewshot.adaptation.double_backward import REPLACEMENTS
+from fewshot.checks.second_derivatives import check_second_order
 from fewshot.execution.batching import MetaGradient
 from fewshot.execution.choice import choose_step
-from fewshot.execution.derivatives import check_second_order
-from fewshot.execution.plan import Plan
+from fewshot.interfaces.plan import Plan
 from tests.helpers import Patterns, double, flat, trainer
 
 RATE = 0.25
@@ -162,7 +162,7 @@ def test_the_mended_bag_equals_the_stock_one(mode, last):
     options = {"mode": mode, "include_last_offset": last, "padding_idx": 0}
     options["per_sample_weights"] = torch.rand(7) if mode == "sum" else None
     assert_close(
-        MENDS[F.embedding_bag](ids, weight, offsets, **options), F.embedding_bag(ids, weight, offsets, **options)
+        REPLACEMENTS[F.embedding_bag](ids, weight, offsets, **options), F.embedding_bag(ids, weight, offsets, **options)
     )
 
 

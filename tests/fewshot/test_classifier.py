@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from fewshot import Classifier, InputError
 from fewshot.kernels.linear import OneDNNLinear
 from fewshot.serving import tuning
-from fewshot.serving.head import Head, Opinions
+from fewshot.serving.head import DiscriminantEnsemble, Head
 
 DIGITS, NUMERALS = load_digits(return_X_y=True)
 
@@ -62,7 +62,9 @@ def test_held_out_outputs_are_those_of_a_head_that_never_saw_the_example():
     assert sorted(head.held_out.rows.tolist()) == list(range(11))
     for row, logits in zip(*head.held_out, strict=True):
         rest = torch.arange(12) != row
-        assert logits == pytest.approx(Opinions(x[rest], y[rest])(x[row, None])[0] @ head.calibration.weights, abs=0.02)
+        assert logits == pytest.approx(
+            DiscriminantEnsemble(x[rest], y[rest])(x[row, None])[0] @ head.calibration.weights, abs=0.02
+        )
 
 
 def test_reject_turns_away_the_stated_share_of_members_and_most_strangers():

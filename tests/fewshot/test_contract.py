@@ -14,7 +14,7 @@ import datamodules
 import fewshot
 from datamodules.storage.items import ArrayItems
 from fewshot.execution.batching import MetaGradient
-from fewshot.execution.plan import Plan
+from fewshot.interfaces.plan import Plan
 from tests.helpers import METHODS, TRANSDUCTIVE, Patterns, conv, double, flat, patterns_for, trainer
 
 LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300, "reptile-any": 300}
@@ -127,7 +127,7 @@ def test_unequal_shots_work(learner):
 
 def test_other_ways_work_or_are_clearly_refused(learner):
     x, y, queries, _ = double(Patterns(ways=2).episode("test", 0))
-    if isinstance(learner, fewshot.InnerLoopLearner | fewshot.InContext) and not getattr(learner, "any_ways", False):
+    if isinstance(learner, fewshot.MAML | fewshot.InContext) and not getattr(learner, "any_ways", False):
         with pytest.raises(fewshot.InputError, match=r"3 outputs.*2-way"):
             learner.adapt(x, y)
     else:

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import fewshot
 from datamodules import FromGymnasium, InputError
-from fewshot.adaptation.per_task import PerTask
+from fewshot.rl.per_task import PerTask
 from tests.helpers import flat, trainer
 
 SMALL = {"horizon": 4, "rollouts": 3, "tasks_per_step": 2, "val_episodes": 3, "test_episodes": 3}

@@ -14,7 +14,7 @@ import datamodules
 import fewshot
 from fewshot.adaptation.forward import Conditioned
 from fewshot.execution.batching import MetaGradient
-from fewshot.execution.plan import Plan
+from fewshot.interfaces.plan import Plan
 from fewshot.kernels.convolution import convolve
 from fewshot.kernels.moments import moments_and_pool
 from fewshot.networks.block import ConvBlock

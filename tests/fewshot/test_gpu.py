@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import fewshot
 from fewshot.execution.batching import MetaGradient
 from fewshot.execution.cuda_graphs import record
-from fewshot.execution.plan import Plan
+from fewshot.interfaces.plan import Plan
 from fewshot.serving.adapted import Adapted
 from fewshot.serving.export import exported
 from tests.helpers import METHODS, TRANSDUCTIVE, Patterns, command, conv, flat, patterns_for, stored, trainer

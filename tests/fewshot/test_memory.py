@@ -6,7 +6,7 @@ from torch import nn
 
 import fewshot
 from fewshot.execution.batching import MetaGradient
-from fewshot.execution.plan import Plan
+from fewshot.interfaces.plan import Plan
 from fewshot.networks.block import ConvBlock
 from tests.helpers import (
     Patterns,

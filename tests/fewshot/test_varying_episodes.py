@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import fewshot
 from fewshot.execution.batching import MetaGradient
-from fewshot.execution.plan import Plan
+from fewshot.interfaces.plan import Plan
 from tests.helpers import METHODS, Patterns, conv, double, flat, meta_gradient, stored, trainer
 
 VARYING = {"ways": (2, 3), "shots": (2, 3), "queries": 1, "tasks_per_step": 7}

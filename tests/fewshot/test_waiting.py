@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fewshot.adaptation.precision import exact_kernels
 from fewshot.execution.batching import MetaGradient
-from fewshot.execution.plan import Plan
+from fewshot.interfaces.plan import Plan
 from tests.helpers import METHODS, conv, patterns_for
 
 # These read a value, give a result whose shape depends on values, or bring new values from the host.

@@ -79,7 +79,7 @@ def test_a_trial_does_not_grow_into_the_presets_run_but_its_settings_can_drop_th
 def test_a_stage_of_a_stage_gets_the_options_and_resumes_by_the_runs_folder(cli, staged, monkeypatch):
     options = f"--pretrain subspace-anil --data.features 9 --data.noise 1.0 --model.any_ways true {QUICK}"
     with monkeypatch.context() as patch:
-        patch.setattr("fewshot.runs.keeper.StopRequest.listen", lambda self, *_: self.received.add(15))
+        patch.setattr("fewshot.runs.checkpointing.StopRequest.listen", lambda self, *_: self.received.add(15))
         assert cli(f"fit --preset subspace-maml --run_dir run {options}") == 75
     assert cli("fit --run_dir run") == 0
     [first], [_] = Path().glob("subspace-protonet-*"), Path().glob("subspace-anil-*")

@@ -12,10 +12,9 @@ from torch.testing import assert_close
 import datamodules
 import fewshot
 from datamodules import InputError, Spaces
-from fewshot.adaptation import policy_gradients
-from fewshot.adaptation.actions import Gaussian
-from fewshot.adaptation.rollouts import Rollouts, roll_out
-from fewshot.methods.reinforcement import maml
+from fewshot.rl import maml, policy_gradients
+from fewshot.rl.actions import Gaussian
+from fewshot.rl.rollouts import Rollouts, roll_out
 from tests.helpers import trainer
 
 RATE = 0.7
@@ -45,11 +44,11 @@ def every_rollout(tasks, policy, *_):
     steps = torch.tensor(list(itertools.product((0, 1), repeat=2 * tasks.horizon))).view(-1, tasks.horizon, 2)
     actions, after = steps.unbind(2)
     states, eye = torch.cat([0 * after[:, :1], after[:, :-1]], 1), torch.eye(2, dtype=torch.float64)
-    log_chances = policy(maml.Moment(eye[None], *[None] * 4))[0].detach().log_softmax(1)[states, actions]
+    log_probs = policy(maml.Timestep(eye[None], *[None] * 4))[0].detach().log_softmax(1)[states, actions]
     moves = torch.where(after == 1, MOVES[states, actions], 1 - MOVES[states, actions])
-    weights = (len(steps) * (log_chances.exp() * moves).prod(1, keepdim=True)).expand_as(actions)
+    weights = (len(steps) * (log_probs.exp() * moves).prod(1, keepdim=True)).expand_as(actions)
     last = (torch.arange(tasks.horizon) == tasks.horizon - 1).expand_as(actions)
-    parts = eye[states], actions, log_chances, REWARDS[states, actions], weights, eye[after], last, last
+    parts = eye[states], actions, log_probs, REWARDS[states, actions], weights, eye[after], last, last
     return Rollouts(*(part[None] for part in parts))
 
 
@@ -112,7 +111,7 @@ def test_advantages_and_gaussians_match_their_definitions():
     ours, outputs, actions = Gaussian(Spaces(1, 2, ((0, -np.inf), (4, np.inf)))), torch.randn(5, 4), torch.randn(5, 2)
     normal = torch.distributions.Normal(outputs[:, :2], outputs[:, 2:].exp())
     assert_close(
-        (ours.log_chance(outputs, actions), ours.entropy(outputs)),
+        (ours.log_prob(outputs, actions), ours.entropy(outputs)),
         (normal.log_prob(actions).sum(1), normal.entropy().sum(1)),
     )
     assert ours.for_environment(torch.tensor([[0.5, 9], [-3, -9]])).tolist() == [[3, 9], [0, -9]]
@@ -147,13 +146,13 @@ def test_rl2_learns_from_the_very_chances_that_it_played_whatever_shares_its_bat
         trial, alone = (
             learner.collect(data.environments("val", rows).to(*learner.placement), 3) for rows in (range(4), [2])
         )
-        again = trial.actions.log_chance(learner.network(trial.inputs, None)[0][..., :-1], trial.taken)
-        assert_close(again[trial.share > 0], trial.log_chances[trial.share > 0])
+        again = trial.actions.log_prob(learner.network(trial.inputs, None)[0][..., :-1], trial.taken)
+        assert_close(again[trial.share > 0], trial.log_probs[trial.share > 0])
         assert_close(learner.meta_loss(trial).loss[2], learner.meta_loss(alone).loss[0])
 
 
 def test_rl2_learns_to_find_the_better_arm_and_goes_on_in_a_users_loop():
-    learner = fewshot.RL2(fewshot.TabularRecurrent(1, 2), lr=0.02, trace=0.8)
+    learner = fewshot.RL2(fewshot.TabularRecurrent(1, 2), lr=0.02, gae_lambda=0.8)
     trainer(40).fit(learner, datamodules.Bandits(arms=2, rollouts=10, tasks_per_step=128, epochs=2, val_episodes=500))
     for good in (0, 1):
         policy, reward, pulls = learner.adapt(datamodules.Bandits(arms=2).task("val", 0), rollouts=0), 0, []

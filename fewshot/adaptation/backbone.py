@@ -1,0 +1,35 @@
+"""What a network may declare of itself. Any module works without it."""
+
+from typing import Protocol
+
+from torch import nn
+
+
+class Backbone(Protocol):
+    """The attributes that are read, each only if it is there.
+
+    Attributes:
+        features: The size of the output below the head.
+        head_name: The name of the last layer, which belongs to one set of classes or targets. By default, `head`.
+        pretrained: Whether its weights and batch-norm statistics come from earlier training. By default, a layer's
+            statistics count as pretrained if they have been estimated.
+    """
+
+    features: int
+    head_name: str
+    pretrained: bool
+
+
+def declared_features(network: nn.Module) -> int | None:
+    features = getattr(network, "features", None)
+    return features if isinstance(features, int) else None  # In torchvision, it is a module.
+
+
+def head_name(network: object) -> str:
+    """The name of the head of a network, or of a class of networks."""
+    return getattr(network, "head_name", "head")
+
+
+def declared_pretrained(network: nn.Module) -> bool | None:
+    pretrained = getattr(network, "pretrained", None)
+    return pretrained if isinstance(pretrained, bool) else None

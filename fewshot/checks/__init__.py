@@ -1,0 +1,1 @@
+"""The checks that run before the first step, and the diagnosis of a step that fails."""

@@ -1,0 +1,1 @@
+"""What the lower layers may ask of a learner."""

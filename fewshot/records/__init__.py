@@ -1,0 +1,1 @@
+"""What a checkpoint records of a learner and of its run."""
