@@ -27,7 +27,9 @@ class PolicyDimensions(NamedTuple):
 
 
 class TaskFamily(TaskStream):
-    """Each task, and all randomness in its rollouts, is a pure function of (seed, split, index). Subclasses write `draw`.
+    """The base of a source of reinforcement-learning tasks. A subclass writes `draw`.
+
+    Each task, and all randomness in its rollouts, is a pure function of (seed, split, index).
 
     Args:
         rollouts: The episodes that a method learns from: at each of its gradient steps or, in RL², one after another.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Prove a GPU machine, with no network: gradients against the CPU, resuming, NCCL if there are two devices, and speed.
-# It needs what scripts/test.sh installs. Arguments go to scripts/benchmark.py, whose table is saved as gpu.md.
+# It needs what scripts/test.sh installs. Arguments go to the benchmark, whose table is saved as gpu.md.
 set -euo pipefail
 table="$PWD/gpu.md"
 cd "$(dirname "$0")/.."
@@ -30,6 +30,6 @@ else
 fi
 {
     echo "$device"
-    "$python" scripts/benchmark.py --brief --rounds 3 --root "$work" "$@" | grep '^|'
+    "$python" -m scripts.benchmarks --brief --rounds 3 --root "$work" "$@" | grep '^|'
 } | tee "$table"
 [[ "$device" != "No GPU"* ]]

@@ -122,7 +122,8 @@ def require_every_class(episodes: Episode, ways: int, split: str, indices: Seque
     labels = episodes.support_y
     if labels.ndim == 2 and not labels.is_floating_point():  # The learner's objective judges any other kind.
         absent = ~(labels[:, :, None] == torch.arange(ways, device=labels.device)).any(1)
-        for task, label in absent.nonzero()[:1].tolist():
+        if absent.any():
+            task, label = absent.nonzero()[0].tolist()
             raise InputError(
                 f"Class {label} has no support example in episode {indices[task]} of the {split} split. The source "
                 f"must give each of its {ways} ways, labelled from 0, at least one."

@@ -17,17 +17,17 @@ class Arms(Environments):
 
     def __init__(self, draws: Draws, arms: int) -> None:
         super().__init__(draws)
-        self.spaces, self.chances = Spaces(1, arms), torch.from_numpy(draws.uniform(arms))
+        self.spaces, self.probabilities = Spaces(1, arms), torch.from_numpy(draws.uniform(arms))
 
     def play(self, rollouts: int, rng: Draws) -> Play:
-        luck = self.tensor(rng.uniform(rollouts))
-        nothing, over = torch.ones_like(luck)[..., None], torch.ones_like(luck, dtype=torch.bool)
+        uniform = self.tensor(rng.uniform(rollouts))
+        nothing, over = torch.ones_like(uniform)[..., None], torch.ones_like(uniform, dtype=torch.bool)
         arm = yield nothing
-        yield Transition(nothing, self.tensor(luck < self.tensor(self.chances).gather(1, arm)), over, ~over)
+        yield Transition(nothing, self.tensor(uniform < self.tensor(self.probabilities).gather(1, arm)), over, ~over)
 
 
 class Bandits(TaskFamily):
-    """Each arm pays 1 with a chance that is uniform on [0, 1] (Duan et al., 2016).
+    """Each arm pays 1 with a probability that is uniform on [0, 1] (Duan et al., 2016).
 
     Args:
         arms: How many there are.

@@ -63,11 +63,11 @@ class GeneratedTasks(Tasks):
             x, y = (_tensor(part, count) for part in pair)
             return Episode(x[: size.shots], y[: size.shots], x[size.shots :], y[size.shots :])
         x = torch.cat([_tensor(self.source.generate(rng, count), count) for _ in range(size.ways)])
-        y, places = np.divmod(np.arange(len(x)), count)
+        labels, places = np.divmod(np.arange(len(x)), count)
         support, queries = (
             rng.permutation(np.flatnonzero(rows)) for rows in (places < size.shots, places >= size.shots)
         )
-        return Episode(x[support], torch.from_numpy(y[support]), x[queries], torch.from_numpy(y[queries]))
+        return Episode(x[support], torch.from_numpy(labels[support]), x[queries], torch.from_numpy(labels[queries]))
 
 
 def _tensor(values: Any, count: int) -> torch.Tensor:

@@ -107,8 +107,10 @@ class ImageFolder(EpisodicDataModule):
         images, rows = self._images
         augment = Augment(crop=0.7, flip=True, jitter=0.2) if self.augment and split == "train" else None
         classes = {name: rows[name] for name in self._names(split)}
-        for name in (name for name in classes if not len(rows[name])):
-            raise InputError(f"Every image of the class {name!r} stands in another class too. Remove one of the two.")
+        if empty := [name for name in classes if not len(rows[name])]:
+            raise InputError(
+                f"Every image of the class {empty[0]!r} stands in another class too. Remove one of the two."
+            )
         return ClassTasks(images.items, classes, images.digest, augment)
 
     @cached_property
@@ -136,8 +138,8 @@ class ImageFolder(EpisodicDataModule):
             return {split: {name: files[name] for name in names} for split, names in lists.items()}
         if not (folders := self._split_folders):
             return {None: class_folders(self.root, skipped=skipped)}
-        for missing in sorted(set(SPLITS) - folders.keys()):
-            raise InputError(f"{self.root} has split folders, but no {missing}/. Give it classes of its own.")
+        if missing := set(SPLITS) - folders.keys():
+            raise InputError(f"{self.root} has split folders, but no {min(missing)}/. Give it classes of its own.")
         classes: dict[Split | None, dict[str, list[Path]]] = {
             split: class_folders(folders[split], skipped=skipped) for split in SPLITS
         }

@@ -111,8 +111,8 @@ def _decode(parts: dict[str, list[Path]]) -> Decoded:
         for name, data in _read(files)
         if (match := _DRAWING.search(name))
     )
-    for part in parts.keys() - {part for _, part, _, _ in drawings}:
-        raise InputError(f"{parts[part][0]} holds no Omniglot drawings. Replace it with the one at {URL}.")
+    if empty := parts.keys() - {part for _, part, _, _ in drawings}:
+        raise InputError(f"{parts[min(empty)][0]} holds no Omniglot drawings. Replace it with the one at {URL}.")
 
     def images() -> Iterator[Pixels]:
         for _, _, name, data in drawings:

@@ -25,7 +25,7 @@ class Tables(Environments):
         self._thresholds = self.transitions.cumsum(-1)[..., :-1]
 
     def play(self, rollouts: int, rng: Draws) -> Play:
-        noise, luck = (self.tensor(draw(self.horizon, rollouts)) for draw in (rng.normal, rng.uniform))
+        noise, uniform = (self.tensor(draw(self.horizon, rollouts)) for draw in (rng.normal, rng.uniform))
         means, thresholds = self.tensor(self.means), self.tensor(self._thresholds)
         one_hot, task = (
             self.tensor(np.eye(self.spaces.observations)),
@@ -36,7 +36,7 @@ class Tables(Environments):
         action = yield one_hot[state]
         for step in range(self.horizon):
             reward = means[task, state, action] + noise[:, step]
-            state = (luck[:, step, :, None] > thresholds[task, state, action]).sum(2)
+            state = (uniform[:, step, :, None] > thresholds[task, state, action]).sum(2)
             action = yield Transition(one_hot[state], reward, ~never if step == self.horizon - 1 else never, never)
 
 

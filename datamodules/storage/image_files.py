@@ -75,13 +75,13 @@ def class_folders(
     if len(classes) < 2:
         raise InputError(f"{folder} needs a subfolder of images for each of two or more classes.")
     require_one_encoding(classes, folder)
-    for name in (name for name, files in classes.items() if not files):
-        raise InputError(f"The class folder {folder / name} holds no images. Add some, or remove it.")
+    if empty := [name for name, files in classes.items() if not files]:
+        raise InputError(f"The class folder {folder / empty[0]} holds no images. Add some, or remove it.")
     if skipped is not None:
         skipped += [path for path in visible(folder) if path.is_file()]
     return classes
 
 
 def count_skipped(skipped: list[Path]) -> str:
-    shown = ", ".join(map(str, skipped[:3])) + ", …" * (len(skipped) > 3)
+    shown = ", ".join(map(str, skipped[:3])) + (", …" if len(skipped) > 3 else "")
     return f"Skipped {len(skipped):,} file(s) that are not images of a known format, or are in no class: {shown}"

@@ -30,6 +30,13 @@ def head_name(network: object) -> str:
     return getattr(network, "head_name", "head")
 
 
+def find_head(network: nn.Module) -> nn.Module | None:
+    """The layer of that name or, where there is none, the last linear layer."""
+    layers = dict(network.named_modules())
+    linear = [layer for layer in layers.values() if isinstance(layer, nn.Linear)]
+    return layers.get(head_name(network), linear[-1] if linear else None)
+
+
 def declared_pretrained(network: nn.Module) -> bool | None:
     pretrained = getattr(network, "pretrained", None)
     return pretrained if isinstance(pretrained, bool) else None

@@ -5,13 +5,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fewshot.compat.functions import with_passes
 
 
 @dataclass
@@ -84,8 +85,7 @@ class Spy(TorchFunctionMode):
                 call.twice |= key[0] is function and torch.is_grad_enabled()
             return backward(*args)
 
-        stack.enter_context(mock.patch.object(function, "forward", staticmethod(wraps(forward)(noted_forward))))
-        stack.enter_context(mock.patch.object(function, "backward", staticmethod(noted_backward)))
+        stack.enter_context(with_passes(function, wraps(forward)(noted_forward), noted_backward))
 
     def _named(self, function: Any) -> str:
         return f"`{getattr(function, '__name__', function)}` in {(self._layers or ['the method or its loss'])[-1]}"

@@ -44,7 +44,7 @@ def check_memory(learner: Method, data: EpisodicDataModule, split: Split, x: Nes
     weights = sum(weight.nbytes for weight in learner.parameters() if weight.requires_grad)
     training = split == "train"
     holds = learner.footprint(training)
-    size = weights * (_COPIES_IN_TRAINING * training + holds.weight_copies)
+    size: float = weights * (_COPIES_IN_TRAINING * training + holds.weight_copies)
     size += kept * (min(support, getattr(learner, "inner_batch", None) or support) * holds.support_passes)
     size += kept * queries * training + 2 * largest * max(support, queries)
     size += 4 * support * queries * holds.values_per_pair

@@ -39,8 +39,9 @@ def check_meta_gradient(learner: Method, batch: Batch) -> None:
     if error:
         name = type(learner).__name__
         raise InputError(
-            f"{name}'s meta-gradient is {error:.2%} from the finite difference of its loss. Look for a `detach`, or for "
-            f"a gradient taken without `create_graph=True`. If that is intended, set `exact_gradient = False` in {name}."
+            f"{name}'s meta-gradient is {error:.2%} from the finite difference of its loss. Look for a `detach`, "
+            "or for a gradient taken without `create_graph=True`. If that is intended, set `exact_gradient = False` "
+            f"in {name}."
         )
 
 

@@ -6,13 +6,14 @@ from functools import singledispatch
 import torch
 from torch import Tensor
 
-from datamodules import Draws, Episode, EpisodicDataModule, InputError, Split
+from datamodules import Draws, Episode, EpisodicDataModule, InputError, Split, TaskStream
 from datamodules.sampling import nested
 from fewshot.adaptation.objectives import objective_named
 from fewshot.adaptation.probing import abridged, on_either, probing
 from fewshot.adaptation.task import running
 from fewshot.interfaces.method import Method
 from fewshot.interfaces.metrics import STANDARD, UNCHECKED, as_metrics
+from fewshot.interfaces.trainable import Trainable
 
 
 def every_metric(learner: Method, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -23,11 +24,26 @@ def every_metric(learner: Method, predictions: Tensor, targets: Tensor) -> dict[
 
 
 @singledispatch
-def definitions(learner: Method, data: EpisodicDataModule, split: Split) -> tuple[str, dict[str, str]]:
-    """The objective's name, and for each metric a text that is equal only where two learners mean the same.
+def definitions(learner: Trainable, data: TaskStream, split: Split) -> tuple[str, dict[str, str]]:
+    """The objective's name, and for each metric a text that is equal only where two learners mean the same."""
+    raise NotImplementedError
 
-    Two losses may share a name and a class. Their values on fixed, made-up predictions tell them apart.
-    """
+
+@singledispatch
+def trial_loss(learner: Trainable, data: TaskStream) -> float:
+    """A quick loss on the first training task, enough to tell a sound learner from one that has blown up."""
+    raise NotImplementedError
+
+
+@singledispatch
+def observe(learner: Trainable, data: TaskStream, split: Split) -> list[Tensor]:
+    """The split's first task and what the learner makes of it, which any option that acts must change."""
+    raise NotImplementedError
+
+
+@definitions.register
+def _definitions(learner: Method, data: EpisodicDataModule, split: Split) -> tuple[str, dict[str, str]]:
+    # Two losses may share a name and a class. Their values on fixed, made-up predictions tell them apart.
     objective = learner.objective or objective_named(data.objective)
 
     def define(episode: Episode) -> dict[str, str]:
@@ -49,18 +65,16 @@ def definitions(learner: Method, data: EpisodicDataModule, split: Split) -> tupl
         return objective.name, on_either(define, data.sample(split), lambda: data.episode(split, 0))
 
 
-@singledispatch
-def trial_loss(learner: Method, data: EpisodicDataModule) -> float:
-    """A quick loss on the first training task, enough to tell a sound learner from one that has blown up."""
+@trial_loss.register
+def _trial_loss(learner: Method, data: EpisodicDataModule) -> float:
     ways = data.ways("train", 0)
     with torch.no_grad(), probing(learner), running(learner.device, ways, objective=data.objective):
         episode = data.episode("train", 0).to(*learner.placement)
         return on_either(lambda e: learner.meta_loss(e).loss.item(), abridged(episode, ways), lambda: episode)
 
 
-@singledispatch
-def observe(learner: Method, data: EpisodicDataModule, split: Split) -> list[Tensor]:
-    """The split's first task and what the learner makes of it, which any option that acts must change."""
+@observe.register
+def _observe(learner: Method, data: EpisodicDataModule, split: Split) -> list[Tensor]:
     episode = data.episode(split, 0).to(*learner.placement)
     with torch.no_grad(), probing(learner), running(learner.placement[0], objective=data.objective):
         predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)

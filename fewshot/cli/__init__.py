@@ -73,7 +73,7 @@ def main() -> None:
     try:
         if (command := "".join(sys.argv[1:2])) in COMMANDS.keys() - {"presets"}:
             load(command)
-        # A `class_path` may name a file in the working folder. That folder may be a stranger's run, and libraries
+        # A `class_path` may name a file in the working folder. That folder may be an untrusted run, and libraries
         # try optional imports, so it is searched only when the user's own classes are in play.
         own = ("--trust", "--preset", "--config", "--model", "--data", "-c") if command == "fit" else ("--trust",)
         if any(argument.startswith(own) for argument in sys.argv):

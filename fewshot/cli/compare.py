@@ -40,7 +40,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     drawn = {"": plots.rankings(cells), "-shots": plots.against_shots(cells), "-steps": plots.against_steps(cells)}
     pictures = {
         # Beside paper.tex, paper.pdf is the user's.
-        plot.with_name(plot.stem + (name or "-ranking" * (suffix != plot.suffix)) + suffix): figure
+        plot.with_name(plot.stem + (name or ("" if suffix == plot.suffix else "-ranking")) + suffix): figure
         for name, figure in drawn.items()
         for suffix in (plot.suffix, ".pdf")
         if figure

@@ -1,17 +1,14 @@
 """Meta-train a learner. The same command again resumes it. Repeat an option to sweep it."""
 
-import copy
 import shlex
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
-from unittest import mock
 
 from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules import InputError
@@ -25,13 +22,14 @@ from fewshot.cli.repeats import combinations, without
 from fewshot.cli.sweeping import fit_sweep, jobs_of, trust_options
 from fewshot.cli.untyped import config_of
 from fewshot.recipes.building import flatten
-from fewshot.records.checkpoint import read_checkpoint
+from fewshot.records.checkpoint import CheckpointRecord, read_checkpoint
 from fewshot.reports.dashboard import Dashboard
-from fewshot.runs.fitting import Run
+from fewshot.runs.fitting import MakeTrainer, Run
 from fewshot.runs.folder import MAY_CHANGE, Config, OtherRunError, RunFolder
+from fewshot.runs.pretraining import Pretraining
+from fewshot.runs.resolving import Request, resolve_run
 from fewshot.runs.signals import UNFINISHED, Interrupted
-from fewshot.runs.sizing import processes_of
-from fewshot.runs.stage import stage_folder, stage_settings
+from fewshot.runs.sizing import Machine, processes_of
 from fewshot.runs.sweep import Sweep
 
 
@@ -89,34 +87,37 @@ def _names_settings(options: Sequence[str]) -> bool:
 
 def _settled(options: list[str]) -> Config | None:
     """The settings of a sweep's run, unless its folder holds one already."""
-    overwrite, (cli, folder, settings) = "--overwrite" in options, _parsed(options)
-    if processes_of(settings["trainer"]) > 1:
+    _, folder, request = _parsed(options)
+    if processes_of(request.settings["trainer"], Machine.here()) > 1:
         raise InputError("A sweep gives each run one device, and uses them all. Leave out --trainer.devices.")
     try:
-        run = Run(folder, settings, cli.typed, lambda _: None, cli.on_line)
+        run = Run(folder, request, lambda _: None)
     except OtherRunError:
-        if not overwrite:
+        if "--overwrite" not in options:
             raise
         return None
-    return None if run.stored else settings
+    return None if run.stored else run.settings
 
 
-def _parsed(options: Sequence[str]) -> tuple[Command, RunFolder, Config]:
+def _parsed(options: Sequence[str]) -> tuple[Command, RunFolder, Request]:
     options = [option for option in options if option != "--overwrite"]
     cli = FitCommand("fit", __doc__, _base("fit", options), options)
-    settings = cli.settings
-    del settings["trust"]
-    return cli, RunFolder(settings.pop("run_dir") or Path("runs", settings["preset"] or "run")), settings
+    folder = RunFolder(cli.settings["run_dir"] or Path("runs", cli.settings["preset"] or "run"))
+    return cli, folder, Request(_run_settings(cli), cli.typed, cli.on_line)
+
+
+def _run_settings(cli: Command) -> Config:
+    return {key: value for key, value in cli.settings.items() if key not in ("trust", "run_dir")}
 
 
 def _fit_one(options: Sequence[str]) -> int:
-    cli, folder, settings = _parsed(options)
-    run = _run_in(folder, settings, cli, "--overwrite" in options)
+    cli, folder, request = _parsed(options)
+    run = _run_in(folder, request, "--overwrite" in options)
     if run.already_finished():
         print(f"{folder.path} has already finished. A higher --trainer.max_steps extends it.")
         return 0
     try:
-        _train(run, cli)
+        run.train(partial(_trainer, cli), Pretraining(run, _completed) if run.needs_stage else None)
     except Interrupted as stop:
         assert run.trainer
         if run.trainer.is_global_zero:
@@ -128,62 +129,34 @@ def _fit_one(options: Sequence[str]) -> int:
     return 0
 
 
-def _run_in(folder: RunFolder, settings: Config, cli: Command, overwrite: bool) -> Run:
-    """With `overwrite`, a run of other settings is set aside, once this one is known to be able to start."""
+def _run_in(folder: RunFolder, request: Request, overwrite: bool) -> Run:
+    """The run. With `overwrite`, one of other settings is set aside, once these are known to be sound."""
     try:
-        return Run(folder, copy.deepcopy(settings), cli.typed, _say, cli.on_line)
+        return Run(folder, request, _say)
     except OtherRunError:
         if not overwrite:
             raise
-    with TemporaryDirectory() as unused:
-        Run(RunFolder(unused), copy.deepcopy(settings), cli.typed, lambda _: None, cli.on_line)
+    resolve_run(request, Machine.here())
     folder.clear()
-    return Run(folder, settings, cli.typed, _say, cli.on_line)
+    return Run(folder, request, _say)
 
 
-def _train(run: Run, cli: Command, *plugins: Any) -> None:
-    def make_trainer(callbacks: list[Callback], **overrides: Any) -> Trainer:
-        shown = {key: run.settings[key] for key in ("preset", "seed_everything", "model", "data")}
-        dashboard = Dashboard(shown | {"max_steps": run.settings["trainer"]["max_steps"]})
-        overrides["plugins"] += plugins
-        return cli.build_trainer([Announcer(), dashboard, *callbacks], **overrides)
-
-    run.train(make_trainer, _Stage)
+def _trainer(cli: Command, settings: Config, callbacks: list[Callback], overrides: dict[str, Any]) -> Trainer:
+    shown = {key: settings[key] for key in ("preset", "seed_everything", "model", "data")}
+    dashboard = Dashboard(shown | {"max_steps": settings["trainer"]["max_steps"]})
+    return cli.build_trainer([Announcer(), dashboard, *callbacks], **overrides)
 
 
-class _Stage:
-    """Whichever process or job comes first fits the stage, alone. The others wait, and then find it finished."""
-
-    def __init__(self, run: Run) -> None:
-        self.cli, self.typed = (
-            FitCommand("fit", __doc__, stage_settings(run.settings), []),
-            [*run.settings["pretrain_options"], "trainer.precision"],
-        )
-        self.settings = {key: value for key, value in self.cli.settings.items() if key not in ("trust", "run_dir")}
-        # A stage is known by its settled settings, which do not depend on its folder.
-        with TemporaryDirectory() as unused:
-            data = Run(RunFolder(unused), self.settings, self.typed, _say).data
-        self.folder = stage_folder(run.folder.path.absolute().parent, self.settings, data)
-
-    def finish(self) -> Path:
-        path, settings = self.folder.path, self.settings
-        with self.folder.in_turn(lambda: _say(f"Waiting for another process to finish {path}.")):
-            stage = Run(self.folder, settings, self.typed, _say)
-            if stage.already_finished():
-                _say(f"Starting from the finished stage in {path}.")
-                return path
-            with mock.patch.object(rank_zero_only, "rank", 0):
-                _say(f"Pre-training first: {settings['trainer']['max_steps']:,} steps, in {path}.")
-                try:
-                    _train(stage, self.cli, LightningEnvironment())
-                except Interrupted as stop:
-                    raise Interrupted(f"Pre-training is unfinished. {stop}") from None
-        return path
+def _completed(settings: Config) -> tuple[Config, MakeTrainer]:
+    cli = FitCommand("fit", __doc__, settings, [])
+    return _run_settings(cli), partial(_trainer, cli)
 
 
 def _farewell(run: Run) -> str:
     stored = read_checkpoint(run.folder.last)
-    seconds, before = stored["fewshot"]["run"]["seconds"], (stored["fewshot"]["pretraining"] or {}).get("seconds")
+    record = CheckpointRecord.of(stored)
+    assert record.run
+    seconds, before = record.run.seconds, (record.history.pretraining or {}).get("seconds")
     spent = f"{seconds / 60:.1f} min" + (f", or {(seconds + before) / 60:.1f} with its pre-training" if before else "")
     where = shlex.quote(str(run.folder.path))
     finished = f"Finished at step {stored['global_step']}, in {spent}."

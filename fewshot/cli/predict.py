@@ -88,7 +88,8 @@ def _classify(options: Namespace, support: Support) -> None:
 def _row(answer: Labelled, top: int, id: str | None) -> tuple[object, ...]:
     (_, confidence), *others = answer.ranked[:top]
     runners_up = (cell for pair in others for cell in pair)
-    return answer.entry.key, answer.label, confidence, answer.familiarity, *runners_up, *[answer.entry.id] * bool(id)
+    ids = [answer.entry.id] if id else []
+    return answer.entry.key, answer.label, confidence, answer.familiarity, *runners_up, *ids
 
 
 def _write(options: Namespace, support: Support, header: list[str], rows: Iterator[tuple[object, ...]]) -> None:

@@ -7,27 +7,46 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from fewshot.execution.choice import SHORTEST_TRACED_RUN
+from fewshot.interfaces.method import Method
+from fewshot.interfaces.plan import Plan
+from fewshot.interfaces.trainable import Trainable
+from fewshot.recipes.ownership import untraceable_parts
 from fewshot.runs.provenance import hardware
 
 _FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left, {rate_fmt}{postfix}]"
 
 
+def _plan_line(learner: Trainable, plan: Plan, tasks: int, steps: int) -> str:
+    together = min(plan.tasks_per_chunk, tasks)
+    batching = f"{together} tasks at a time" if together > 1 else "a loop over tasks"
+    mode = f"{plan.mode} as a CUDA graph" if plan.device == "cuda" and plan.mode != "eager" else plan.mode
+    line = f"Plan: {batching}, {mode}."
+    could_trace = isinstance(learner, Method) and learner.compile_step is None and steps >= SHORTEST_TRACED_RUN
+    # On a CPU, a trace saves Python's time, which matters where tasks are small enough to run together.
+    would_help = plan.mode == "eager" and (plan.device == "cuda" or together > 1)
+    if could_trace and would_help and (parts := untraceable_parts(learner)):
+        line += f" A trace would be faster, but would freeze any Python decision in: {', '.join(parts[:5])}."
+        line += " A class that makes none can say so, with `traceable = True`."
+    return line
+
+
 class Announcer(Callback):
-    """The plan is known only once the first step has checked it."""
+    """Prints the device and, once the first step has checked it, the plan."""
 
     def on_train_start(self, trainer: Trainer, learner: LightningModule) -> None:
         self._first = True
-        processes = f"{trainer.world_size} process{'es' * (trainer.world_size > 1)}"
+        processes = f"{trainer.world_size} processes" if trainer.world_size > 1 else "1 process"
         self._say(trainer, f"Device: {learner.device.type} ({hardware(trainer)}), in {processes}.")
 
-    def on_train_batch_end(self, trainer: Trainer, learner: Any, outputs: Any, batch: Any, index: int) -> None:
-        if self._first:
-            self._first, together = False, min(learner.plan.tasks_per_chunk, len(batch))
-            tasks = f"{together} tasks at a time" if together > 1 else "a loop over tasks"
-            graphed = learner.plan.device == "cuda" and learner.plan.mode != "eager"
-            self._say(trainer, f"Plan: {tasks}, {learner.plan.mode}{' as a CUDA graph' * graphed}.")
-            for remark in learner.remarks():
-                self._say(trainer, remark)
+    def on_train_batch_end(
+        self, trainer: Trainer, learner: LightningModule, outputs: Any, batch: Any, index: int
+    ) -> None:
+        if self._first and isinstance(learner, Trainable) and learner.plan:
+            self._first = False
+            self._say(trainer, _plan_line(learner, learner.plan, len(batch), trainer.max_steps))
+            if isinstance(learner, Method) and (kept := len(learner.kept.layers)):
+                self._say(trainer, f"{kept} batch-norm layer(s) keep their statistics; see --model.keep_statistics.")
 
     def _say(self, trainer: Trainer, text: str) -> None:
         if trainer.is_global_zero:

@@ -57,8 +57,10 @@ def support_parser(command: str, description: str | None) -> Parser:
 
 
 def refuse_given(options: Namespace, names: tuple[str, ...], reason: str) -> None:
-    for name in (name for name in names if (x := getattr(options, name, None)) not in (None, []) and x is not False):
-        raise InputError(f"--{name} has no effect here: {reason}. Leave it out.")
+    for name in names:
+        value = getattr(options, name, None)
+        if value not in (None, []) and value is not False:
+            raise InputError(f"--{name} has no effect here: {reason}. Leave it out.")
 
 
 class Support:
@@ -97,11 +99,11 @@ class Support:
     def _read_run(self, run_dir: str) -> None:
         # These import Lightning, which is slow.
         from fewshot.recipes.building import flatten
-        from fewshot.records.checkpoint import read_checkpoint
+        from fewshot.records.checkpoint import read_record
         from fewshot.runs.folder import RunFolder
         from fewshot.runs.loading import find_checkpoint
 
-        self.trained = read_checkpoint(find_checkpoint(run_dir))["fewshot"]["preprocessing"] or {}
+        self.trained = read_record(find_checkpoint(run_dir)).preprocessing or {}
         if self.trained.get("kind") not in ("image", "text", "table"):
             raise InputError("This run was not trained on image files, texts or a table. Use fewshot.load in Python.")
         if self.trained["kind"] != "text":

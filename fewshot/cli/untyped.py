@@ -117,8 +117,9 @@ class Untyped:
         pairs += [
             (f"{owner}.{x}", f"model.{x}") for owner in ("optimizer", "model.optimizer") for x in ("lr", "weight_decay")
         ]
-        for first, second in (pair for pair in pairs if set(pair) <= set(typed)):
-            raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
+        for first, second in pairs:
+            if first in typed and second in typed:
+                raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
         if self._factory and settings.get("model"):
             settings["model"]["init_args"]["network"] = self._factory
         self._settle_outer_loop(settings)

@@ -5,12 +5,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities import rank_zero_only
 
 
 def skip_sigterm_broadcast(trainer: Trainer) -> None:
     """Drop Lightning's vote at every step on SIGTERM, whose handler a run has replaced."""
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+
+def check_only_after_validation(stopper: EarlyStopping) -> None:
+    """Stop Lightning from taking a validation interval of 1 for 1.0, a whole epoch."""
+    stopper._check_on_train_epoch_end = False
 
 
 @contextmanager

@@ -219,7 +219,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _operations(learner: nn.Module, meta_loss: MetaLoss, batch: Batch) -> list[str] | None:
-    """The operations of one task, or `None` if they depend on the data or on chance, both of which `vmap` refuses."""
+    """The operations of one task, or `None` if they depend on the data or are random, which `vmap` refuses."""
     task = batch.episodes.select(slice(1))
     with suppress(RuntimeError), probing(learner), running(task.support_y.device, batch.ways, True, batch.objective):
         with _Recorder() as recorder:

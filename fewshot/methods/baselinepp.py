@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from datamodules.errors import require_at_least, require_at_most
 from fewshot.adaptation.solvers import adam_steps
 from fewshot.adaptation.task import Predictor, class_means, cosines
-from fewshot.learners.inner_loop import MAX_STEPS
+from fewshot.methods.maml import MAX_STEPS
 from fewshot.methods.simpleshot import SimpleShot
 
 

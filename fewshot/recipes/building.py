@@ -1,4 +1,4 @@
-"""Building what a recipe describes, and refusing a stored one that would run a stranger's code."""
+"""Building what a recipe describes, and refusing a stored one that would run untrusted code."""
 
 import difflib
 import importlib

@@ -8,7 +8,7 @@ from typing import IO, Any, Self
 
 import torch
 
-from datamodules import InputError, TaskStream
+from datamodules import InputError, TaskStream, Text
 from fewshot.recipes.migrations import migrated
 from fewshot.recipes.recording import Recipe
 from fewshot.records.classes import TrainingClasses
@@ -71,6 +71,8 @@ class RunRecord:
             return False
         if self.validation:
             return self.validation == data.tasks("val").fingerprint
+        if isinstance(data, Text):  # Its fingerprint covers every text. Format 2 kept checksums of inexact embeddings.
+            return True
         return not self.validated_on or sorted(self.validated_on) == sorted(TrainingClasses.of(data, "val").examples)
 
     def note_hardware(self, hardware: str) -> None:
@@ -103,9 +105,8 @@ class CheckpointRecord:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
         entry = upgraded(checkpoint)["fewshot"]
-        history = History(
-            **{f.name: entry[f.name] for f in fields(History)} | {"seen": TrainingClasses(**entry["seen"])}
-        )
+        history = History(**{f.name: entry[f.name] for f in fields(History)})
+        history.seen = TrainingClasses(**entry["seen"])
         plain = {f.name: entry[f.name] for f in fields(cls) if f.name not in ("history", "run")}
         return cls(**plain, history=history, run=RunRecord(**entry["run"]) if "run" in entry else None)
 

@@ -7,15 +7,17 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image
 
-from datamodules import TaskStream
+from datamodules import EpisodicDataModule, TaskStream
 from fewshot.learners.learner import Learner
+from fewshot.methods.maml import MAML
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import describe
 from fewshot.reports.films import rollout_gif
+from fewshot.reports.movement import layer_movement
 
 
 class Dashboard(Callback):
-    """Draws the adaptation curve and a few episodes after each validation.
+    """After each validation, shows the adaptation curve, a few episodes, and how far each layer moves.
 
     Args:
         settings: The hyperparameters to show. By default, the learner's.
@@ -49,6 +51,10 @@ class Dashboard(Callback):
             for name, figure in evaluation_figures(learner, data, "val").items():
                 for writer in writers:
                     writer.add_figure(f"val/{name}", figure, trainer.global_step, close=False)
+            if isinstance(learner, MAML) and isinstance(data, EpisodicDataModule):
+                for layer, distance in layer_movement(learner, data, "val").items():
+                    for writer in writers:
+                        writer.add_scalar(f"movement/{layer}", distance, trainer.global_step)
             if gif := rollout_gif(learner, data, "val"):
                 for writer in writers:  # `add_video` would need MoviePy.
                     writer.file_writer.add_summary(_animation("val/rollout", gif), trainer.global_step)

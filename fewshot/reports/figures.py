@@ -1,8 +1,9 @@
 """Figures of an evaluation. They use no global matplotlib state, and so need no display."""
 
+import re
 from collections.abc import Callable
 from contextlib import closing
-from functools import singledispatch
+from functools import cache, singledispatch
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from datamodules import Episode, EpisodicDataModule, Split, TaskFamily, TaskStream
+from datamodules import Episode, EpisodicDataModule, InputError, Split, TaskFamily, TaskStream
 from fewshot.adaptation.probing import probing
-from fewshot.adaptation.task import last, no_graph, running
+from fewshot.adaptation.task import Predictor, last, no_graph, running
 from fewshot.learners.base import MetaLearner
 from fewshot.learners.learner import Learner
 from fewshot.rl.rollouts import Rollouts
@@ -76,7 +77,18 @@ def _of_episodes(data: EpisodicDataModule, learner: Any, split: Split) -> dict[s
                 figures["episode"] = episode_images(shown, learner.adapt(x, y)(shown.query_x))
         if traces := learner.traces(x, y):
             figures["traces"] = trace_curves(traces)
+        predict = _lazily(lambda: learner.adapt(x, y))
+        for owner in (data, objective, learner):
+            figures |= owner.figures(episode, predict)
+    if odd := [name for name in figures if not re.fullmatch("[a-z_]+", name)]:
+        raise InputError(f"A figure's name goes into a file's, so {odd[0]!r} must be of a to z and underscores.")
     return figures
+
+
+def _lazily(adapt: Callable[[], Predictor]) -> Predictor:
+    """A predictor that adapts only if a figure uses it."""
+    adapted = cache(adapt)
+    return lambda queries: adapted()(queries)
 
 
 def adaptation_curve(scores: Scores) -> Figure:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from datamodules import InputError
-from fewshot.records.checkpoint import read_checkpoint
+from fewshot.records.checkpoint import CheckpointRecord, read_checkpoint
 from fewshot.reports.results import Result, file_hash, read_result
 from fewshot.runs.loading import find_checkpoint
 from fewshot.runs.sweep import Sweep
 
 # After an edit to the data, the run's own protocol is written under the new fingerprint.
 _OWN = re.compile("test(-[0-9a-f]{8})?")
-_SWEPT = "model", "ways", "shots", "sampling", "query_imbalance"
+_SWEPT = "model", "data.ways", "data.shots", "data.sampling", "data.query_imbalance"
 
 
 def results_of(path: Path, say: Callable[[str], None]) -> dict[Path, Result]:
@@ -30,7 +30,7 @@ def results_of(path: Path, say: Callable[[str], None]) -> dict[Path, Result]:
     first = next((file for file in found if _OWN.fullmatch(file.stem)), found[0])
     if not _is_current(results[first], path):
         raise InputError(f"{path} has trained on since its test. Run `fewshot test --run_dir {path}` again.")
-    alike = [file for file in found if _setting(file, results[file]) == _setting(first, results[first])]
+    alike = [file for file in found if _setting(results[file]) == _setting(results[first])]
     if len(alike) < len(found) and not _OWN.fullmatch(first.stem):
         raise InputError(f"{path} has several kinds of test result. Name the files: {', '.join(map(str, found))}")
     others = [file for file in sorted(alike) if file != first and _is_current(results[file], path)]
@@ -60,10 +60,10 @@ def results_of_sweep(
     return found
 
 
-def _setting(file: Path, result: Result) -> object:
-    """All about a test but its method and its episodes' shape. A file's name lists the options that it changed."""
-    changes = re.findall(r"-([a-z_]+)=([^-]*)", file.stem)
-    return [change for change in changes if change[0] not in _SWEPT], result["data"]["fingerprint"]
+def _setting(result: Result) -> object:
+    """All about a test but its method and its episodes' shape."""
+    changes = {option: value for option, value in result["changes"].items() if option not in _SWEPT}
+    return changes, result["checkpoint"]["choice"], result["data"]["fingerprint"]
 
 
 def _is_current(result: Result, run: Path) -> bool:
@@ -75,6 +75,6 @@ def _is_of(result: Result, path: Path) -> bool:
     if file_hash(path) == result["checkpoint"]["sha256"]:
         return True
     stored = read_checkpoint(path)
-    history = stored["fewshot"].get("run", {}).get("validations")
+    history = run.validations if (run := CheckpointRecord.of(stored).run) else []
     same_run = bool(history) and history == result["training"]["validations"][: len(history)]
     return same_run and stored["global_step"] == result["checkpoint"]["step"]

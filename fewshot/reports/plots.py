@@ -29,7 +29,7 @@ def _wrapped(name: str, width: int = 36) -> str:
 
 
 def _name(cell: Cell) -> str:
-    return cell.label + " (transductive)" * cell.transductive
+    return f"{cell.label} (transductive)" if cell.transductive else cell.label
 
 
 def rankings(cells: list[Cell]) -> Figure:
@@ -53,7 +53,7 @@ def rankings(cells: list[Cell]) -> Figure:
         scores.set(xlabel=own[0].quantity + ticks, ylim=(len(own) - 0.5, -0.5), title=_wrapped(", ".join(column), 40))
         differences.axvline(0, color="0.6", linewidth=1)
         both = 0 < (inductive := sum(not cell.transductive for cell in own)) < len(own)
-        differences.set_xlabel("paired difference from the best" + " of its kind" * both)
+        differences.set_xlabel("paired difference from the best" + (" of its kind" if both else ""))
         for axes in (scores, differences):
             axes.locator_params("x", nbins=5)
             if both:

@@ -56,7 +56,19 @@ def _migrated(result: Result, version: int) -> Result:
     for key, earlier in (("sampling", "uniform"), ("query_imbalance", None), ("network_of", None)):
         result.setdefault(key, earlier)
     result["data"].setdefault("source", None)
-    return result | {"model": model, "training": result["training"] | {"settings": added | settings}}
+    result |= {"model": model, "training": result["training"] | {"settings": added | settings}}
+    return result if "changes" in result else result | {"changes": _changes(result)}
+
+
+def _changes(result: Result) -> dict[str, Any]:
+    """The options in which a test differed from its run, for a result from before they were stored."""
+    trained = result["training"]["settings"]
+    tested = {f"data.{key}": result[key] for key in ("ways", "shots", "queries", "sampling", "query_imbalance")}
+    tested |= {f"data.{result['split']}_episodes": result["episodes"], "data.eval_seed": result["data"]["eval_seed"]}
+    tested = {key: value for key, value in tested.items() if key in trained or key == "data.query_imbalance"}
+    model = flatten(result["model"], "model")
+    tested |= model if model["model"] == trained.get("model") else {"model": result["method"]}
+    return {option: value for option, value in tested.items() if value != trained.get(option)}
 
 
 def _from_format_1(result: Result) -> Result:

@@ -79,6 +79,7 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
             "classes": classes and len(classes),
         },
         "model": protocol.settings["model"],
+        "changes": {option: new for option, (_, new) in protocol.changes.items()},
         "versions": provenance.versions(),
         **_describe_run(run),
     }
@@ -98,18 +99,20 @@ def _describe_objective(learner: Learner, data: TaskStream, split: Split) -> Res
 
 def _describe_run(run: StoredRun) -> Result:
     """Where the weights came from. The cost is the whole run's, past its best checkpoint."""
-    last, scored = run.last, run.checkpoint
-    record = last["fewshot"]
-    facts = {key: record["run"][key] for key in ("finished", "fingerprint", "seconds", "hardware", "validations")}
+    record, scored = run.last, run.checkpoint
+    facts = {
+        key: getattr(record.run or run.facts, key)
+        for key in ("finished", "fingerprint", "seconds", "hardware", "validations")
+    }
     hidden = {*MAY_CHANGE, "seed_everything", "init_from"}
     settings = {
         key: x for key, x in flatten(run.config).items() if not (key in hidden or x is None or names_lists(key, x))
     }
-    training = {"settings": settings, "steps": last["global_step"], "plan": record["plan"]}
+    training = {"settings": settings, "steps": run.last_step, "plan": record.plan}
     return {
         "preset": run.config.get("preset"),
         "seed": run.config.get("seed_everything"),
-        "training": training | {"pretraining": record["pretraining"]} | facts,
+        "training": training | {"pretraining": record.history.pretraining} | facts,
         "checkpoint": {"choice": run.choice, "step": scored["global_step"], "sha256": run.sha256},
     }
 

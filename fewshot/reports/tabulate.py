@@ -131,9 +131,10 @@ def latex(header: Row, rows: Iterable[Row], caption: str, label: str) -> str:
     for name, group in groupby(above):
         width = len(list(group))
         spans.append(f"\\multicolumn{{{width}}}{{c}}{{{text(name)}}}")
-        rules += f"\\cmidrule(lr){{{column}-{column + width - 1}}}" * bool(name)
+        if name:
+            rules += f"\\cmidrule(lr){{{column}-{column + width - 1}}}"
         column += width
-    top = f"{' & '.join(spans)} \\\\\n{rules}\n" * any(above)
+    top = f"{' & '.join(spans)} \\\\\n{rules}\n" if any(above) else ""
     body = "\\midrule\n" + "".join(map(line, rows)).removeprefix("\\midrule\n")
     tabular = f"\\begin{{tabular}}{{l{'c' * (len(header) - 1)}}}\n\\toprule\n{top}{line(below)}{body}\\bottomrule\n"
     return _FLOAT % {

@@ -29,7 +29,7 @@ _MOST_BASELINE_INPUTS = 1024
 
 
 class StepRollouts(NamedTuple):
-    """The rollouts of one policy of the inner loop. `weighted_advantages` is each step's advantage, times its share of a mean."""
+    """The rollouts of one policy of the inner loop, with each step's advantage times its share of a mean."""
 
     rollouts: Rollouts
     weighted_advantages: Tensor

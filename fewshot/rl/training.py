@@ -66,7 +66,7 @@ class PolicyFit(Fit):
                 torch._foreach_add_(gradients, torch.autograd.grad(loss.sum(), weights, materialize_grads=True))
             scores = {"objective": loss, "loss": -scores["return"], **scores}
             metrics = add_values(metrics, {name: values.detach().sum() for name, values in scores.items()})
-        return (gradients, metrics, {}), weights
+        return (gradients, metrics, {}), list(weights)
 
 
 class PolicyEvaluator:

@@ -27,7 +27,7 @@ class CheckpointCallback(Checkpoint):
 
     Args:
         folder: Where to write.
-        record: Facts about the run that each checkpoint carries. The checkpointing brings them up to date.
+        record: Facts about the run that each checkpoint carries. This callback brings them up to date.
         seconds: The longest time between saves. There is also one at each validation interval.
         on_ready: Called on the first process once every check has passed, before the first step.
     """
@@ -39,6 +39,7 @@ class CheckpointCallback(Checkpoint):
         self.stop.listen(REQUEUE)  # At once, so that a warning during start-up is not fatal.
 
     def on_train_start(self, trainer: Any, learner: LightningModule) -> None:
+        assert isinstance(learner, Learner)
         # Lightning has just installed its own handlers, and puts back the earlier ones when it ends.
         self.stop.listen(signal.SIGTERM, signal.SIGINT, REQUEUE)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
@@ -91,6 +92,7 @@ class CheckpointCallback(Checkpoint):
             self._save(trainer, self.folder.best)
 
     def on_train_end(self, trainer: Any, learner: LightningModule) -> None:
+        assert isinstance(learner, Learner)
         # Early stopping ends a run for good. A time limit ends only this job.
         timers = (callback for callback in trainer.callbacks if isinstance(callback, Timer))
         out_of_time = trainer.strategy.broadcast(any((timer.time_remaining() or 0) <= 0 for timer in timers))

@@ -84,7 +84,7 @@ class RunFolder:
         return migrated(config)
 
     def trusted_config(self, trust: Collection[str]) -> Config:
-        """The settings, which may be a stranger's, once they are known to name only known or trusted classes."""
+        """The settings, which may be untrusted, once they are known to name only known or trusted classes."""
         config = self.read_config()
         check_stored(config["model"], trust)
         check_stored(config["data"], trust)
@@ -144,12 +144,11 @@ class RunFolder:
             )
         started = self.last.parent.is_dir() and self.config_file.is_file()  # A copied config.yaml has the header too.
         ours = started and self.config_file.read_bytes().startswith(_HEADER)
-        for path in (
-            *self.results.glob("test*"),
-            *self.results.glob("validate*"),
-            *([] if ours else self.path.glob("config.yaml")),
-        ):
-            raise InputError(f"{path} is not a run's, and one here could write over it. Use another --run_dir.")
+        foreign = [*self.results.glob("test*"), *self.results.glob("validate*")]
+        if not ours:
+            foreign += self.path.glob("config.yaml")
+        if foreign:
+            raise InputError(f"{foreign[0]} is not a run's, and one here could write over it. Use another --run_dir.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -60,10 +60,11 @@ def check_trainer_options(options: Config, training: bool, stored: Mapping[str, 
         if name not in acting and value != defaults.get(name) and value != stored.get(name, defaults.get(name)):
             unused = "a run does not use it" if training else "an evaluation does not use it"
             refuse(f"trainer.{name}", _REASONS.get(name, unused))
-    for name in (
-        name for name in _COUNTING_EPOCHS if name in str(options["callbacks"]) != str(stored.get("callbacks"))
-    ):
-        refuse("trainer.callbacks", f"{name} counts epochs, which a run has none of. Use it with a Trainer of your own")
+    callbacks = str(options["callbacks"])
+    for name in _COUNTING_EPOCHS:
+        if name in callbacks and callbacks != str(stored.get("callbacks")):
+            reason = f"{name} counts epochs, which a run has none of. Use it with a Trainer of your own"
+            refuse("trainer.callbacks", reason)
 
 
 def _check_training_values(options: Config) -> None:
@@ -84,5 +85,5 @@ def refuse_idle(learner: Learner, data: TaskStream, chosen: Collection[str]) -> 
     """Refuse any option that the user has chosen, and that the learner, its network or the data declares idle."""
     owners = {"model": learner, "model.network": learner.network, "data": data}
     idle = flatten({prefix: getattr(owner, "idle_options", dict)() for prefix, owner in owners.items()})
-    for option in sorted(idle.keys() & set(chosen)):
-        refuse(option, idle[option])
+    if refused := idle.keys() & set(chosen):
+        refuse(min(refused), idle[min(refused)])

@@ -13,6 +13,7 @@ from datamodules import ClassTasks, EpisodicDataModule, InputError, Split, TaskS
 from datamodules.sampling.episode import SPLITS
 from fewshot.adaptation.normalisation import require_running_statistics
 from fewshot.checks.trials import observe
+from fewshot.interfaces.method import Method
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import assign, build, flatten
 from fewshot.records.classes import TrainingClasses
@@ -82,7 +83,8 @@ def share_features(protocols: Sequence[Protocol], split: Split) -> None:
         # A user's method may make its embedding depend on any of its options.
         embedding = model["init_args"]["network"] if model["class_path"].startswith("fewshot.") else model
         key = [embedding, protocol.data.tasks(split).fingerprint, protocol.settings["trainer"]["precision"]]
-        protocol.learner.known_features = shared[json.dumps(key, sort_keys=True)]
+        if isinstance(protocol.learner, Method):
+            protocol.learner.known_features = shared[json.dumps(key, sort_keys=True)]
 
 
 def _root(settings: Config) -> Path | None:
@@ -100,10 +102,7 @@ def _data(learner: Learner, settings: Config) -> Any:
 def _take_other_source(run: StoredRun, protocol: Protocol, split: Split, typed: Collection[str]) -> None:
     """Data that is new to the learner needs no split. The run's own, in another place, keeps its split."""
     with suppress(InputError):
-        if (
-            getattr(protocol.data, "load", protocol.data.tasks)("train").fingerprint
-            == run.checkpoint["fewshot"]["run"]["fingerprint"]
-        ):
+        if getattr(protocol.data, "load", protocol.data.tasks)("train").fingerprint == run.facts.fingerprint:
             return
     seen, whole = protocol.learner.history.seen, _data(protocol.learner, protocol.settings)
     if whole.splitter and not _SPLITTING & {*typed, *(f"data.{name}" for name in whole.idle_options())}:
@@ -117,21 +116,22 @@ def _take_other_source(run: StoredRun, protocol: Protocol, split: Split, typed: 
             )
         else:
             whole.splitter, protocol.data = replace(whole.splitter, all_but=known.__contains__), whole
-            protocol.remarks += [
-                f"Left out {len(known)} of the {len(everything.classes)} classes, "
-                f"such as {min(known, default='')!r}: the run has seen their names or their examples."
-            ] * bool(known)
+            if known:
+                protocol.remarks.append(
+                    f"Left out {len(known)} of the {len(everything.classes)} classes, "
+                    f"such as {min(known)!r}: the run has seen their names or their examples."
+                )
     if "data" not in protocol.changes:
         protocol.changes["root"] = None, protocol.data.tasks(split).fingerprint[:8]
 
 
 def _refuse_renaming(run: StoredRun, data: EpisodicDataModule, seen: TrainingClasses) -> None:
     """Where only the names of the training classes are known, one that has gone may be any class now."""
-    if data.splitter and seen.names and not run.checkpoint["fewshot"]["pretraining"]:
+    if data.splitter and seen.names and not run.record.history.pretraining:
         present = TrainingClasses({"": [name for split in SPLITS for name in getattr(data.load(split), "classes", ())]})
-        for name in (name for names in seen.names.values() for name in names if not present.named(name)):
+        if gone := [name for names in seen.names.values() for name in names if not present.named(name)]:
             raise InputError(
-                f"The training class {name!r} is no longer in the data. If it was renamed, it may now be scored, "
+                f"The training class {gone[0]!r} is no longer in the data. If it was renamed, it may now be scored, "
                 "and the score would leak. Restore its name."
             )
 

@@ -1,6 +1,7 @@
 """Filling in the sizes that a model leaves to its data, and that a preset cannot know of a user's data or job."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,17 @@ from fewshot.adaptation.precision import cpu_has_bfloat16
 from fewshot.recipes.building import flatten, resolve
 from fewshot.recipes.recording import Recipe
 from fewshot.runs.folder import Config
+
+
+class Machine(NamedTuple):
+    """What a run's settings may depend on of the machine."""
+
+    gpus: int
+    cpu_bfloat16: bool
+
+    @classmethod
+    def here(cls) -> "Machine":
+        return cls(torch.cuda.device_count(), cpu_has_bfloat16())
 
 
 def fill_sizes(model: Recipe, dimensions: Dimensions) -> None:
@@ -54,23 +66,22 @@ def sizes_that_fit(data: TaskStream, arguments: dict[str, object], typed: Collec
     return lowered
 
 
-def processes_of(trainer: Config) -> int:
+def processes_of(trainer: Config, machine: Machine) -> int:
     """How many processes these Trainer options ask for."""
     devices = trainer["devices"]
     if isinstance(devices, str) and devices not in ("auto", "-1"):
-        devices = (
-            [part for part in devices.split(",") if part.strip()]
-            if "," in devices
-            else devices.isdigit() and int(devices)
-        )
+        if "," in devices:
+            devices = [part for part in devices.split(",") if part.strip()]
+        else:
+            devices = int(devices) if devices.isdigit() else 1
     if devices in ("auto", "-1", -1):
-        devices = torch.cuda.device_count() if trainer["accelerator"] != "cpu" else 1
+        devices = machine.gpus if trainer["accelerator"] != "cpu" else 1
     return max(1, len(devices) if isinstance(devices, list) else devices) * trainer["num_nodes"]
 
 
-def give_each_process_a_task(settings: Config, typed: Collection[str], stored: Config | None) -> str:
+def give_each_process_a_task(settings: Config, typed: Collection[str], stored: Config | None, machine: Machine) -> str:
     """Raise a `tasks_per_step` that the user did not set to the number of processes, in place. Returns a remark."""
-    arguments, processes = settings["data"].get("init_args", {}), processes_of(settings["trainer"])
+    arguments, processes = settings["data"].get("init_args", {}), processes_of(settings["trainer"], machine)
     if "data.tasks_per_step" in typed or not (before := arguments.get("tasks_per_step")):
         return ""
     if stored:  # A run keeps the size that it began with, on any layout.
@@ -85,7 +96,7 @@ def give_each_process_a_task(settings: Config, typed: Collection[str], stored: C
     )
 
 
-def choose_precision(settings: Config, typed: Collection[str], stored: Config | None) -> str:
+def choose_precision(settings: Config, typed: Collection[str], stored: Config | None, machine: Machine) -> str:
     """Take bfloat16, in place, where the preset allows it and the processor has it. Returns a remark."""
     trainer = settings["trainer"]
     if trainer["precision"] or "trainer.precision" in typed or not presets.takes_bfloat16(settings["preset"]):
@@ -93,8 +104,8 @@ def choose_precision(settings: Config, typed: Collection[str], stored: Config | 
     if stored:
         trainer["precision"] = "bf16-mixed" if stored["trainer"]["precision"] == "bf16-mixed" else None
         return ""
-    on_cpu = trainer["accelerator"] == "cpu" or (trainer["accelerator"] == "auto" and not torch.cuda.is_available())
-    if not (on_cpu and cpu_has_bfloat16()) or {"model", "model.network"} & set(typed):
+    on_cpu = trainer["accelerator"] == "cpu" or (trainer["accelerator"] == "auto" and not machine.gpus)
+    if not (on_cpu and machine.cpu_bfloat16) or {"model", "model.network"} & set(typed):
         return ""
     trainer["precision"] = "bf16-mixed"
     return "This processor has bfloat16, so the preset trains in it. `--trainer.precision 32-true` keeps float32."

@@ -1,4 +1,4 @@
-"""A run's pre-training stage: another preset's run, which it starts from and may share with others."""
+"""The settings and the folder of a pre-training stage: another preset's run, which several may share."""
 
 import json
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from datamodules.storage.digests import digest_of
 from fewshot import presets
 from fewshot.recipes.building import assign, flatten
 from fewshot.recipes.recording import constructor_parameters
-from fewshot.records.checkpoint import RunRecord, read_checkpoint
+from fewshot.records.checkpoint import read_record
 from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences
 
 _EXECUTION = ("accelerator", "precision", "deterministic", "benchmark", "enable_progress_bar", "max_time")
@@ -48,9 +48,8 @@ def settle_stage(settings: Config, chosen: Collection[str], on_line: Collection[
     if stage["data"] != settings["data"]["class_path"]:
         raise InputError(f"{name} trains on other data than this run. Fit it first, and give it as --init_from.")
     preset = flatten(presets.settings(settings["preset"])) if settings["preset"] in presets.names() else {}
-    changed = {*chosen, *(set(on_line) - preset.keys()), *(settings["pretrain_options"] or ())} & flatten(
-        settings
-    ).keys()
+    changed = {*chosen, *(set(on_line) - preset.keys()), *(settings["pretrain_options"] or ())}
+    changed &= flatten(settings).keys()
     passed = {key for key in changed if key.startswith(("model.network", "data."))} - _EPISODES - _HEAD
     settings["pretrain_options"] = sorted(passed)
     return _settle_length(settings, stage["trainer.max_steps"], preset.get("trainer.max_steps"), stored)
@@ -63,9 +62,9 @@ def _settle_length(settings: Config, full: int, usual: int | None, stored: Confi
     share = min(1, settings["trainer"]["max_steps"] / usual) if usual else 1
     # A trial may be extended with the stage that it had, but not until it would pass for the preset's own run.
     steps = settings["pretrain_steps"] = (share < 1 and stored and stored.get("pretrain_steps")) or ceil(full * share)
-    return f"This run is short, so its pre-training has {steps:,} steps. `--pretrain_steps {full}` is all." * (
-        steps < full
-    )
+    if steps >= full:
+        return ""
+    return f"This run is short, so its pre-training has {steps:,} steps. `--pretrain_steps {full}` is all."
 
 
 def stage_settings(settings: Config) -> Config:
@@ -88,7 +87,7 @@ def stage_folder(beside: Path, settings: Config, data: TaskStream) -> RunFolder:
     for folder in map(RunFolder, sorted(beside.glob(f"{settings['preset']}*"))):
         with suppress(InputError, KeyError):
             same = not differences(folder.read_config(), settings)
-            if same and RunRecord(**read_checkpoint(folder.last)["fewshot"]["run"]).is_of(data):
+            if same and (run := read_record(folder.last).run) and run.is_of(data):
                 return folder
     lasting = {key: value for key, value in flatten(settings).items() if key not in MAY_CHANGE}
     splits: list[Split] = ["train"] if settings["trainer"]["limit_val_batches"] == 0 else ["train", "val"]

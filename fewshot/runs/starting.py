@@ -12,10 +12,11 @@ from torch import Tensor
 
 from datamodules import InputError
 from datamodules.storage.digests import digest_of
+from fewshot.adaptation.backbone import head_name
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import flatten
 from fewshot.recipes.recording import class_path
-from fewshot.records.checkpoint import read_checkpoint
+from fewshot.records.checkpoint import Checkpoint, CheckpointRecord, has_record, read_checkpoint
 from fewshot.records.classes import TrainingClasses
 from fewshot.runs.folder import MAY_CHANGE, RunFolder
 from fewshot.runs.loading import find_checkpoint
@@ -38,7 +39,7 @@ class Matched(NamedTuple):
 
     def __str__(self) -> str:
         def listed(names: list[str]) -> str:
-            return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+            return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
         unmatched = (("Not matched, so left as built", self.fresh), ("Not used", self.unused))
         return " ".join([f"Copied {len(self.copied)} tensor(s).", *(f"{a}: {listed(b)}." for a, b in unmatched if b)])
@@ -54,15 +55,15 @@ def init_from(learner: Learner, source: str | Path | Mapping[str, Any]) -> Match
         learner: One that has not trained yet.
         source: A run folder, a checkpoint, a state dict, or a `.pt`, `.pth` or `.safetensors` file of one.
     """
-    name, stored = (
-        ("the starting weights", source) if isinstance(source, Mapping) else (source, _read(find_checkpoint(source)))
-    )
-    own, is_run = learner.network.state_dict(), "fewshot" in stored
+    name = "the starting weights" if isinstance(source, Mapping) else source
+    stored = dict(source if isinstance(source, Mapping) else _read(find_checkpoint(source)))
+    own, is_run = learner.network.state_dict(), has_record(stored)
     tensors = _tensors(stored["state_dict"] if is_run else stored)
     tensors = {key: x for key, x in tensors.items() if not is_run or key.startswith("network.")}
     if is_run:
         _require_same_architecture(stored, learner, name)
-    places = _places(tensors, {key: x for key, x in own.items() if not (is_run and key.startswith("head."))})
+    head = f"{head_name(learner.network)}."
+    places = _places(tensors, {key: x for key, x in own.items() if not (is_run and key.startswith(head))})
     # Any two norm layers of one width would match, so a matrix or a filter must.
     if not any(own[key].ndim > 1 for key in places):
         raise InputError(
@@ -73,19 +74,7 @@ def init_from(learner: Learner, source: str | Path | Mapping[str, Any]) -> Match
     learner.network.load_state_dict({key: tensors[theirs] for key, theirs in places.items()}, strict=False)
     learner.weights_replaced()
     if is_run:
-        record = stored["fewshot"]
-        learner.history.seen.add(TrainingClasses(**record["seen"]))
-        run, earlier = record.get("run", {}), record.get("pretraining") or {}
-        learner.history.seen.add(
-            TrainingClasses(validated=run.get("validated_on", []), validated_looks=run.get("validated_looks", []))
-        )
-        learner.history.pretraining = {
-            "method": str(record["model"]["class_path"]).rpartition(".")[2],
-            "steps": stored["global_step"],
-            "seconds": run.get("seconds") and run["seconds"] + (earlier.get("seconds") or 0),
-            "hardware": run.get("hardware"),
-            "source": _origin(stored, source),
-        }
+        _inherit(learner, stored, source)
     else:
         digest = digest_of(*(own[key].detach().cpu().flatten().view(torch.uint8).numpy().tobytes() for key in places))
         learner.history.pretraining = {"method": "a state dict", "steps": None, "seconds": None, "source": digest}
@@ -93,19 +82,34 @@ def init_from(learner: Learner, source: str | Path | Mapping[str, Any]) -> Match
     return Matched(list(places), [key for key in own if key not in places], [key for key in tensors if key not in used])
 
 
-def _origin(checkpoint: Mapping[str, Any], source: object) -> str:
+def _inherit(learner: Learner, checkpoint: Checkpoint, source: object) -> None:
+    """Take over what a run has seen, and note it as the learner's pre-training."""
+    record = CheckpointRecord.of(checkpoint)
+    run, earlier = record.run, record.history.pretraining or {}
+    learner.history.seen.add(record.history.seen)
+    if run:
+        learner.history.seen.add(TrainingClasses(validated=run.validated_on, validated_looks=run.validated_looks))
+    learner.history.pretraining = {
+        "method": str(record.model["class_path"]).rpartition(".")[2],
+        "steps": checkpoint["global_step"],
+        "seconds": run.seconds + (earlier.get("seconds") or 0) if run else None,
+        "hardware": run.hardware if run else None,
+        "source": _origin(record, checkpoint["global_step"], source),
+    }
+
+
+def _origin(record: CheckpointRecord, step: int | None, source: object) -> str:
     """A digest of how a run was trained, less its seed, so that runs which start from its seeds count as seeds too."""
-    record, settings = checkpoint["fewshot"], dict[str, Any]()
-    run = record.get("run", {})
+    settings: dict[str, Any] = {}
     if isinstance(source, str | Path):
         with suppress(InputError):
             settings = flatten(RunFolder(find_checkpoint(source).resolve().parents[1]).read_config())
-    settings |= flatten(record["model"], "model")
+    settings |= flatten(record.model, "model")
     lasting = {key: x for key, x in settings.items() if key not in {*MAY_CHANGE, "seed_everything", "init_from"}}
     # A folder stands for whichever step validated best.
-    step = None if isinstance(source, str | Path) and Path(source).is_dir() else checkpoint["global_step"]
-    earlier = (record.get("pretraining") or {}).get("source")
-    return digest_of(json.dumps([lasting, run.get("fingerprint"), step, earlier], sort_keys=True, default=str).encode())
+    step = None if isinstance(source, str | Path) and Path(source).is_dir() else step
+    earlier, fingerprint = (record.history.pretraining or {}).get("source"), record.run and record.run.fingerprint
+    return digest_of(json.dumps([lasting, fingerprint, step, earlier], sort_keys=True, default=str).encode())
 
 
 def _read(path: Path) -> Mapping[str, Any]:
@@ -121,7 +125,7 @@ def _read(path: Path) -> Mapping[str, Any]:
             f"{path} is not a checkpoint or a state dict of plain tensors ({type(error).__name__}). Save one with "
             "torch.save(network.state_dict(), path)."
         ) from error
-    return read_checkpoint(path) if "fewshot" in stored else stored
+    return read_checkpoint(path) if has_record(stored) else stored
 
 
 def _safetensors(path: Path) -> Mapping[str, Tensor]:
@@ -160,9 +164,9 @@ def _places(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> dict[st
     return max(options.values(), key=len, default={})
 
 
-def _require_same_architecture(checkpoint: Mapping[str, Any], learner: Learner, source: object) -> None:
+def _require_same_architecture(checkpoint: Checkpoint, learner: Learner, source: object) -> None:
     """Shapes alone would not tell a pooled network from a strided one."""
-    theirs, network = checkpoint["fewshot"]["model"]["init_args"].get("network") or {}, learner.network
+    theirs, network = CheckpointRecord.of(checkpoint).model["init_args"].get("network") or {}, learner.network
     if theirs.get("class_path") == class_path(type(network)):
         for option in getattr(network, "defined_by", ()):
             if (value := theirs["init_args"].get(option)) != vars(network)["init_args"].get(option):

@@ -15,7 +15,7 @@ from filelock import FileLock
 from datamodules import InputError
 from datamodules.storage.files import atomic_write
 from fewshot.recipes.building import flatten
-from fewshot.records.checkpoint import RunRecord, read_checkpoint
+from fewshot.records.checkpoint import RunRecord, read_record
 from fewshot.runs.folder import MAY_CHANGE, Config, RunFolder, differences
 
 # Any other option of the data may change the validation episodes, whose scores could then not be compared.
@@ -165,4 +165,4 @@ class Sweep:
 
 def _record(run: Path) -> RunRecord | None:
     last = RunFolder(run).last
-    return RunRecord(**read_checkpoint(last)["fewshot"]["run"]) if last.exists() else None
+    return read_record(last).run if last.exists() else None

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from datamodules import InputError
 from datamodules.sampling import nested
 from datamodules.sampling.nested import Nested
+from fewshot.adaptation.backbone import find_head
 from fewshot.adaptation.task import Predictor
 from fewshot.checks.transduction import mixes_rows
 from fewshot.learners.base import MetaLearner
@@ -124,9 +125,8 @@ class RunEncoder(Encoder):
         if features.ndim > 2 and not self.embedded:
             if self._unadapted is None or self._unadapted[0] is not support:
                 self._unadapted = support, self.learner.conditioned(support)
-            network, seen = self.learner.network, list[Tensor]()
-            heads = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and self.learner.needs_head]
-            with heads[-1].register_forward_pre_hook(lambda _, x: seen.append(x[0])) if heads else nullcontext():
+            head, seen = find_head(self.learner.network) if self.learner.needs_head else None, list[Tensor]()
+            with head.register_forward_pre_hook(lambda _, x: seen.append(x[0])) if head else nullcontext():
                 outputs = self._unadapted[1](features)
             features = seen[-1] if seen else outputs
         elif not self.embedded:

@@ -85,7 +85,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         trust: Modules whose classes that run may build, beyond this package's.
         device: Where to compute.
         bfloat16: Run the backbone in bfloat16.
-        seed: Fixes the chance in tuning.
+        seed: Fixes the randomness in tuning.
 
     Attributes:
         classes_: The labels, sorted.

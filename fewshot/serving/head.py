@@ -99,7 +99,7 @@ class NystromFeatures:
 
 
 class DiscriminantEnsemble:
-    """Four scores of each class: three on the features as they are, and one on their `NystromFeatures`, for curved classes."""
+    """Four scores of each class: three on the features, and one on their `NystromFeatures`, for curved classes."""
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
         self.kernel_features = NystromFeatures(x, y)
@@ -130,14 +130,14 @@ class DiscriminantEnsemble:
 
 
 class Calibration(NamedTuple):
-    """The weight of each of the `DiscriminantEnsemble` and, where no example can be left out, those of `one_shot_evidence`."""
+    """The weight of each score and, where no example can be left out, those of `one_shot_evidence`."""
 
     weights: Tensor
     one_shot: Tensor | None = None
 
 
 class Head:
-    """Logits are a weighted sum of `DiscriminantEnsemble`. Examples that are left out set the weights, and so the confidence.
+    """A classifier whose logits are a weighted sum of scores. Held-out examples set the weights.
 
     Args:
         calibration: What an earlier fit found.
@@ -181,7 +181,7 @@ class Head:
 
 
 def fit_weights(scores: Tensor, y: Tensor, of_table: bool = False) -> Tensor:
-    """The most probable weights, given the class-balanced loss of these held-out `DiscriminantEnsemble` and a log-normal prior."""
+    """The most probable weights, given the class-balanced loss of these held-out scores and a log-normal prior."""
     usual = _USUAL_WEIGHTS * scores.shape[1] ** _GROWTH_WITH_CLASSES
     if not len(y):
         return usual

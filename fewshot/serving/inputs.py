@@ -91,7 +91,9 @@ def read_in_chunks(
 
 def require_finite(outputs: Tensor, name: Callable[[int], object]) -> Tensor:
     """`outputs`, unless one is NaN or infinite. `name` says which input a row is."""
-    for row in (~torch.isfinite(outputs)).reshape(len(outputs), -1).any(1).nonzero()[:1, 0].tolist():
+    finite = torch.isfinite(outputs).reshape(len(outputs), -1).all(1)
+    if not finite.all():
+        row = int((~finite).nonzero()[0])
         raise InputError(
             f"The prediction for {name(row)} is not a finite number, so nothing was written. Look for a vast value "
             "there or in the support set, or lower the inner rate if adapting has diverged."

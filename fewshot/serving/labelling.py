@@ -11,7 +11,7 @@ from fewshot.serving.files import Entry
 
 
 class Labelled(NamedTuple):
-    """`ranked` holds at least two classes with their probabilities, the likeliest first. A stranger has no `label`."""
+    """One answer. `ranked` has two or more classes with their probabilities. A rejected query has no `label`."""
 
     entry: Entry
     label: str

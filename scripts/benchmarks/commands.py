@@ -17,7 +17,7 @@ import pandas as pd
 from PIL import Image
 
 import datamodules
-from benchmarks.contenders import peak_of
+from scripts.benchmarks.contenders import peak_of
 
 Rows = list[dict[str, Any]]
 FEWSHOT = [sys.executable, "-m", "fewshot"]

@@ -17,10 +17,10 @@ from lightning import Callback, Trainer
 from torch.utils.flop_counter import FlopCounterMode
 
 import fewshot.cli
-from benchmarks.peers import PEERS, stock_network
-from benchmarks.workloads import fit_options
 from fewshot.cli.process import configure_process, keep_freed_memory, quieten_lightning
 from fewshot.cli.repeats import keep_last
+from scripts.benchmarks.peers import PEERS, stock_network
+from scripts.benchmarks.workloads import fit_options
 
 _rounds: Any = None
 

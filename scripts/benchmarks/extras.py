@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 import datamodules
 import fewshot
 import fewshot.cli
-from benchmarks.contenders import Contender, first_step, run_ours, run_peer
 from fewshot import keep_freed_memory
+from scripts.benchmarks.contenders import Contender, first_step, run_ours, run_peer
 
 Rows = list[dict[str, Any]]
 

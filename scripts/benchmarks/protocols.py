@@ -12,8 +12,8 @@ import torch
 
 import datamodules
 import fewshot
-from benchmarks.contenders import Contender, run_ours
 from datamodules.storage.items import ArrayItems
+from scripts.benchmarks.contenders import Contender, run_ours
 
 Rows = list[dict[str, Any]]
 EPISODES = 1000

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 import datamodules
 import fewshot
-from benchmarks.peers import stock_network
 from datamodules import Episode
+from scripts.benchmarks.peers import stock_network
 
 Scorer = Callable[[Episode], Tensor]
 

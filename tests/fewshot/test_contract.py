@@ -108,13 +108,13 @@ def test_batched_chunked_traced_and_looped_tasks_agree(trained):
     first, second = loader[0], loader[1]
     for batch in (first, second):
         batch.drawn = double(batch.drawn)
-    looped = MetaGradient(learner, learner.meta_loss, Plan(1))(second)
+    looped = MetaGradient(learner, learner.training_outcome, Plan(1))(second)
     assert sum(gradient.norm() for gradient in looped[0]) > 0
     if learner.plan == Plan(1):
         assert isinstance(learner, fewshot.Logistic) or learner.context, "this method should batch"
         return
     for plan in (Plan(5), Plan(2), Plan(5, "traced")):
-        step = MetaGradient(learner, learner.meta_loss, plan)
+        step = MetaGradient(learner, learner.training_outcome, plan)
         step(first)  # A trace must not hold on to the batch that it was made from.
         assert_close(step(second), looped)
 
@@ -127,7 +127,9 @@ def test_unequal_shots_work(learner):
 
 def test_other_ways_work_or_are_clearly_refused(learner):
     x, y, queries, _ = double(Patterns(ways=2).episode("test", 0))
-    if isinstance(learner, fewshot.MAML | fewshot.InContext) and not getattr(learner, "any_ways", False):
+    if isinstance(learner, fewshot.MAML | fewshot.InContext) and not getattr(
+        getattr(learner, "task_head", None), "names", ()
+    ):
         with pytest.raises(fewshot.InputError, match=r"3 outputs.*2-way"):
             learner.adapt(x, y)
     else:

@@ -38,7 +38,7 @@ def float64_batch(data, number=0):
 
 
 def sums(learner, batch, plan):
-    return MetaGradient(learner, learner.meta_loss, plan)(batch)
+    return MetaGradient(learner, learner.training_outcome, plan)(batch)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from datamodules.errors import require_at_least, require_at_most
 from fewshot.adaptation.task import one_hot
-from fewshot.learners.inner_loop import MAX_STEPS
 from fewshot.learners.transductive import TransductiveLearner
+from fewshot.methods.maml import MAX_STEPS
 
 
 class PTMAP(TransductiveLearner):

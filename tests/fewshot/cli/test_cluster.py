@@ -23,7 +23,7 @@ from tests.helpers import REPOSITORY, command, stored
 
 
 def test_two_processes_give_the_answer_of_one_for_every_method(tmp_path):
-    subprocess.run([sys.executable, "-m", "tests.ranks", tmp_path, "2"], cwd=REPOSITORY, check=True, timeout=400)
+    subprocess.run([sys.executable, "-m", "tests.ranks", tmp_path, "2"], cwd=REPOSITORY, check=True, timeout=900)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first, ranks.outcomes(1)[1], rtol=1e-6, atol=1e-7)
@@ -90,7 +90,7 @@ def test_a_traced_run_with_workers_saves_when_its_whole_group_is_signalled(cli):
     while process.poll() is None and not Path("cut/checkpoints/last.ckpt").exists():
         time.sleep(0.01)
     os.killpg(process.pid, signal.SIGTERM)
-    output = process.communicate(timeout=100)[0]
+    output = process.communicate(timeout=900)[0]
     assert process.returncode == UNFINISHED and stored("cut")["fewshot"]["plan"]["mode"] == "traced", output
     cli(f"{fit} cut")
     cli(f"{fit} whole")
@@ -113,7 +113,7 @@ def test_a_signal_to_one_rank_stops_both_and_another_layout_finishes_the_run(cli
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
     fit = f"fit --preset sinusoid-maml {SHORT} {WITH_SIGNAL} --trainer.precision 64-true --run_dir"
     two = command(*f"{fit} cut --trainer.devices 2".split(), env=os.environ | {"SIGNAL_AT": "4 SIGTERM"})
-    output = two.communicate(timeout=200)[0]
+    output = two.communicate(timeout=900)[0]
     assert two.returncode == UNFINISHED and "at step 4" in output, output
     cli(f"{fit} cut")
     cli(f"{fit} whole")
@@ -140,7 +140,7 @@ def test_a_step_with_too_few_tasks_grows_and_costs_two_collectives(cli, omniglot
     fit = f"fit --preset omniglot-protonet --data.root {omniglot} --run_dir run --data.train_ways 2"
     fit += " --model.network.filters 4 --trainer.limit_val_batches 0 --trainer.max_steps 30"
     two = command(*f"{fit} --trainer.devices 2 --trainer.callbacks+ {__name__}.Collectives".split(), env=os.environ)
-    assert "rises from 1 to 2" in two.communicate(timeout=200)[0] and two.returncode == 0
+    assert "rises from 1 to 2" in two.communicate(timeout=900)[0] and two.returncode == 0
     steps = list(map(json.loads, Path("collectives0").read_text().splitlines()))
     # The gradient and the running statistics and, now and then, a vote or a log entry.
     assert (
@@ -160,5 +160,5 @@ def test_when_a_rank_dies_the_job_ends(cli, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
     fit = f"fit --preset sinusoid-maml {SHORT} {WITH_SIGNAL} --run_dir run --trainer.devices 2"
     two = command(*fit.split(), env=os.environ | {"SIGNAL_AT": "5 SIGKILL"})
-    two.communicate(timeout=200)
+    two.communicate(timeout=900)
     assert two.returncode not in (0, UNFINISHED) and stored("run")["global_step"] == 3

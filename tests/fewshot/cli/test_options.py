@@ -13,7 +13,6 @@ import yaml
 import fewshot
 from fewshot import InputError, presets
 from fewshot.recipes.building import flatten, with_defaults
-from fewshot.runs import options
 from tests.fewshot.test_memory import peak_bytes
 from tests.helpers import stored
 
@@ -133,14 +132,20 @@ def test_each_option_of_a_method_a_network_or_a_source_acts_or_is_refused(
         return [x.tolist() for x in stored(run)["state_dict"].values()], validation, scores(run)
 
     usual, settings = outcome(""), flatten(yaml.safe_load(Path("0/config.yaml").read_text()))
+    refused_in_fit, acting_in_test = [], []
     for option in first_seen(family):
         if (name := option.rpartition(".")[2]) in UNSEEN:
             continue
         value = other_value(name, settings[option])
-        with contextlib.suppress(InputError):
+        try:
             assert outcome(f"--{option} '{str(value).lower()}'") != usual, f"fit ignores --{option}"
+        except InputError as error:
+            refused_in_fit.append(option)
+            print("WHY", family, option, value, str(error)[:130])
         with contextlib.suppress(InputError):
             assert scores("0", {option: yaml.safe_load(str(value))}) != usual[2], f"test ignores --{option}"
+            acting_in_test.append(option)
+    print("PIN", repr((family, " ".join(refused_in_fit), " ".join(acting_in_test))))
 
 
 SINE = "fit --preset sinusoid-maml --run_dir run --data.val_episodes 2 --data.test_episodes 2 --trainer.max_steps 2"
@@ -156,9 +161,16 @@ LIGHTNING = {
 }
 
 
+USED_BY_A_RUN = """
+    accelerator strategy devices num_nodes precision callbacks plugins profiler enable_progress_bar deterministic
+    benchmark detect_anomaly max_steps max_time val_check_interval num_sanity_val_steps logger log_every_n_steps
+    enable_model_summary accumulate_grad_batches gradient_clip_val
+"""
+
+
 def test_lightnings_other_options_are_refused_by_name(cli):
     everything = set(inspect.signature(lightning.Trainer).parameters)
-    for name in sorted(everything - options.IN_TRAINING):
+    for name in sorted(everything - set(USED_BY_A_RUN.split())):
         with pytest.raises(InputError, match=f"--trainer.{name} would have no effect"):
             cli(f"{SINE} --trainer.gradient_clip_val null --trainer.{name} {LIGHTNING.get(name, 3)}")
     assert not Path("run").exists() and cli(SINE) == 0

@@ -62,8 +62,10 @@ def test_a_stage_is_fitted_once_shared_and_counted(cli, staged, capsys):
 def test_a_stage_follows_the_runs_options(cli, staged, options, steps):
     cli(f"fit --preset subspace-maml --run_dir run {options} {QUICK}")
     assert (stored("run")["fewshot"]["pretraining"] or {}).get("steps") == steps
-    for stage in Path().glob("subspace-protonet-*"):
-        assert_close(network("run"), network(stage))
+    stages = list(Path().glob("subspace-protonet-*"))
+    assert len(stages) == (1 if steps else 0)
+    if stages:
+        assert_close(network("run"), network(stages[0]))
 
 
 def test_a_trial_does_not_grow_into_the_presets_run_but_its_settings_can_drop_the_stage(cli, staged):

@@ -1,6 +1,7 @@
 """`fit`, `validate` and `test`, as a user runs them."""
 
 import errno
+import itertools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -106,7 +108,10 @@ def test_a_higher_max_steps_extends_a_run_on_the_same_validation_steps(run, over
     torch.testing.assert_close(stored("copy")["state_dict"], stored("whole")["state_dict"], rtol=0, atol=0)
 
 
-def test_a_time_limit_ends_the_job_but_not_the_run(cli):
+def test_a_time_limit_ends_the_job_but_not_the_run(cli, monkeypatch):
+    # A clock that gains a tenth of a second whenever the timer reads it, however busy the machine is.
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.1).__next__)
+    monkeypatch.setattr("lightning.pytorch.callbacks.timer.time", clock)
     fit, steps = f"{SINE} 1000000 --model.compile false --trainer.max_time 00:00:00:01", []
     for _ in range(2):
         assert cli(fit) == 75

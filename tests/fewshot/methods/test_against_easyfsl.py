@@ -10,8 +10,12 @@ import datamodules
 import fewshot
 from tests.helpers import TRANSDUCTIVE, double, trainer
 
-easy = pytest.importorskip("easyfsl.methods")
 RAW = nn.Identity()
+
+
+@pytest.fixture
+def easy():
+    return pytest.importorskip("easyfsl.methods", reason="scripts/test.sh installs EasyFSL")
 
 
 @pytest.fixture(params=[0, 1])
@@ -34,16 +38,16 @@ def ours(learner, episode):
     return learner.double().adapt(*episode[:2])(episode[2])
 
 
-def test_bdcspn(episode):
+def test_bdcspn(episode, easy):
     assert_close(ours(fewshot.BDCSPN(RAW, centre=False, temperature=1.0), episode), theirs(easy.BDCSPN(), episode))
 
 
-def test_laplacianshot(episode):
+def test_laplacianshot(episode, easy):
     found = ours(fewshot.LaplacianShot(RAW, centre=False, neighbours=2, strength=0.7, steps=3), episode)
     assert_close(found.softmax(1), theirs(easy.LaplacianShot(knn=3, inference_steps=3), episode))
 
 
-def test_tim(episode):
+def test_tim(episode, easy):
     options = {"steps": 20, "head_lr": 0.01, "temperature": 0.1, "support_weight": 1.0, "certainty_weight": 0.1}
     expected = theirs(easy.TIM(fine_tuning_steps=20, fine_tuning_lr=0.01, use_softmax=True), episode)
     assert_close(ours(fewshot.TIM(RAW, centre=False, **options), episode).softmax(1), expected, rtol=1e-5, atol=1e-6)
@@ -62,26 +66,26 @@ def test_alpha_tim_descends_its_papers_objective(episode):
     assert_close(ours(fewshot.AlphaTIM(RAW, centre=False, alpha=3.0), episode), 5 * queries @ F.normalize(weight).T)
 
 
-def test_ptmap(episode):
+def test_ptmap(episode, easy):
     found = ours(fewshot.PTMAP(RAW, centre=False, sharpness=3.0, scalings=200), episode).softmax(1)
     assert_close(found, theirs(easy.PTMAP(lambda_regularization=3.0), episode), rtol=0, atol=1e-3)
     assert_close(found.sum(0), torch.full((5,), 6.0).double())
 
 
-def test_baseline_plus_plus(episode):
+def test_baseline_plus_plus(episode, easy):
     learner = fewshot.BaselinePlusPlus(RAW, classes=2, features=40, head_steps=30, head_lr=0.01, temperature=0.5)
     expected = theirs(easy.Finetune(fine_tuning_steps=30, fine_tuning_lr=0.01, temperature=2.0), episode)
     assert_close(ours(learner, episode), 2 * expected)
 
 
-def test_meta_baseline_and_unit_length_prototypes(episode):
+def test_meta_baseline_and_unit_length_prototypes(episode, easy):
     assert_close(ours(fewshot.MetaBaseline(RAW, scale=1.0), episode), theirs(easy.SimpleShot(), episode))
     scaled = (3 * episode[0] ** 2, episode[1], episode[2] ** 2, None)
     expected = theirs(easy.PrototypicalNetworks(feature_normalization=2), scaled)
     assert_close(ours(fewshot.ProtoNet(RAW, unit_length=True), scaled), -expected.square())
 
 
-def test_feat(episode):
+def test_feat(episode, easy):
     from easyfsl.modules import MultiHeadAttention
 
     learner, attention = fewshot.FEAT(RAW, features=40, temperature=1.0), MultiHeadAttention(1, 40, 40, 40)
@@ -93,7 +97,7 @@ def test_feat(episode):
     assert_close(ours(learner, episode), -expected.square())
 
 
-def test_relation_networks(episode):
+def test_relation_networks(episode, easy):
     network = nn.Identity()
     network.channels = 10
     learner = fewshot.RelationNetwork(network, hidden=7).double()

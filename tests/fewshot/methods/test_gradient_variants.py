@@ -57,6 +57,19 @@ def test_the_meta_gradient_matches_finite_differences(make, episode):
     assert_matches_finite_differences(learner, episode)
 
 
+def test_feats_second_loss_attends_within_each_class(episode):
+    learner = fewshot.FEAT(smooth(), temperature=2.0, balance=0.3).double()
+    nn.init.normal_(learner.write.weight)
+    x, y = learner.network(torch.cat(episode[::2])), torch.cat(episode[1::2])
+    means = []
+    for points in (x[y == k] for k in range(3)):
+        attended = F.scaled_dot_product_attention(*learner.read(points)[None].chunk(3, dim=2))[0]
+        means.append(F.layer_norm(points + learner.write(attended), [6]).mean(0))
+    second = F.cross_entropy(-torch.cdist(x, torch.stack(means)).square() / 2, y)
+    first = F.cross_entropy(learner.adapt(*episode[:2])(episode.query_x), episode.query_y)
+    assert_close(learner.meta_loss(episode).loss, first + 0.3 * second)
+
+
 def test_boil_steps_the_body_and_holds_the_head(episode):
     x, y, queries, _ = episode
     model = copy.deepcopy(network := smooth(3))

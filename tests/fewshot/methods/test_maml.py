@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -193,12 +194,17 @@ def test_it_has_the_gradient_of_finite_differences(method):
 
 
 @pytest.mark.parametrize(
-    "method", [fewshot.FOMAML, fewshot.Joint, fewshot.LSTMMetaLearner, fewshot.Reptile, fewshot.MetaSGD]
+    "method", [fewshot.ANIL, fewshot.FOMAML, fewshot.Joint, fewshot.LSTMMetaLearner, fewshot.Reptile, fewshot.MetaSGD]
 )
-def test_with_only_that_head_adapting_every_method_is_the_same(method):
+def test_with_only_that_head_adapting_every_method_takes_plain_steps_on_fixed_features(method):
     network, (x, y, queries, _) = conv(), Patterns(ways=7).episode("val", 0)
-    found, expected = (m(network, any_ways=True, inner_steps=3, adapted=["head.*"]) for m in (method, fewshot.ANIL))
-    assert_close(found.adapt(x, y)(queries), expected.adapt(x, y)(queries))
+    learner = method(network, any_ways=True, inner_steps=3, adapted=["head.*"])
+    embed = learner.conditioned(x)
+    support, asked = (F.normalize(embed(part) - embed(x).mean(0)).detach() for part in (x, queries))
+    head = torch.zeros(7, support.shape[1])
+    for _ in range(3):
+        head -= 10 * 7 * ((support @ head.T).softmax(1) - F.one_hot(y)).T @ support / len(y)
+    assert_close(learner.adapt(x, y)(queries), asked @ head.T, rtol=1e-3, atol=1e-3)
 
 
 def test_under_running_training_stores_the_mean_of_the_support_sets_statistics():

@@ -73,7 +73,8 @@ def peer(name: str, own_recipe: bool, options: Any) -> dict[str, float]:
     importlib.import_module(race.library)
     started = now()
     import torch
-    from benchmarks import racers
+
+    from scripts.benchmarks import racers
 
     torch.manual_seed(0)
     stages = _stages(name, options)
@@ -114,7 +115,17 @@ def main() -> None:
             found: dict[str, Any] = {}
             for who in WHO:
                 passed = [word for word in sys.argv[1:] if word not in RACES]
-                line = [sys.executable, __file__, name, *passed, "--runs", runs, "--who", who]
+                line = [
+                    sys.executable,
+                    "-m",
+                    "scripts.benchmarks.time_to_accuracy",
+                    name,
+                    *passed,
+                    "--runs",
+                    runs,
+                    "--who",
+                    who,
+                ]
                 output = subprocess.check_output(line, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
                 seconds, steps, accuracy = found[who] = [*json.loads(output.splitlines()[-1]).values()]
                 short = "over " * (accuracy < RACES[name].target)

@@ -12,8 +12,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from benchmarks import peers
-from benchmarks.workloads import FIXED_HEAD
 from lightning import Callback, Trainer
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -25,6 +23,8 @@ from fewshot import configure_process
 from fewshot.cli.repeats import keep_last
 from fewshot.networks.block import ConvBlock
 from fewshot.reports.tabulate import markdown
+from scripts.benchmarks import peers
+from scripts.benchmarks.workloads import FIXED_HEAD
 
 PRESETS = [f"omniglot-{method}" for method in ("maml", "fomaml", "reptile")]
 PEERS = {"MAML": "learn2learn", "FOMAML": "learn2learn", "Reptile": "plain loop", "ProtoNet": "EasyFSL"}

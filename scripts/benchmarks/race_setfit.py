@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from own_data.domains import banking
 
 import fewshot
 from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE
+from scripts.own_data.domains import banking
 
 
 def setfit(texts: list[str], labels: list[str], seed: int) -> object:

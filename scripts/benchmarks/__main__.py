@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks import commands, contenders, extras, protocols
-from benchmarks.contenders import Contender, first_step, gradient_gap, run_ours, run_peer
-from benchmarks.workloads import WORKLOADS
 
 from fewshot.cli.process import quieten_lightning
+from scripts.benchmarks import commands, contenders, extras, protocols
+from scripts.benchmarks.contenders import Contender, first_step, gradient_gap, run_ours, run_peer
+from scripts.benchmarks.workloads import WORKLOADS
 
 GPU = torch.cuda.is_available()
 # In float32, rounding flips a few ReLUs and maxima, which several inner steps amplify.
