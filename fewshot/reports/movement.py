@@ -14,9 +14,9 @@ def layer_movement(learner: MAML, data: EpisodicDataModule, split: Split) -> dic
     device, dtype = learner.placement
     with no_graph(), probing(learner), running(device, objective=data.objective):
         x, y, _, _ = data.episode(split, 0).to(device, dtype)
-        steps = learner.descend(x, y)
+        steps = learner.adapt_steps(x, y)
         first = next(steps)
-        before, after = first.weights, last(chain([first], steps)).weights
+        before, after = first.weights or {}, last(chain([first], steps)).weights or {}
         squares: dict[str, float] = defaultdict(float)
         for name, weight in before.items():
             squares[name.rpartition(".")[0] or name] += (after[name] - weight).square().sum().item()

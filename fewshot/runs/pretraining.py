@@ -23,6 +23,7 @@ class Pretraining:
     """
 
     def __init__(self, run: Run, complete: Callable[[Config], tuple[Config, MakeTrainer]]) -> None:
+        self._complete = complete
         settings, self._make_trainer = complete(stage_settings(run.settings))
         self._typed, self._say = [*run.settings["pretrain_options"], "trainer.precision"], run.say
         config = resolve_run(Request(settings, self._typed), Machine.here())
@@ -41,8 +42,9 @@ class Pretraining:
                 return path
             with as_rank_zero():
                 say(f"Pre-training first: {self.settings['trainer']['max_steps']:,} steps, in {path}.")
+                earlier = Pretraining(stage, self._complete) if stage.needs_stage else None
                 try:
-                    stage.train(self._make_trainer, plugins=[LightningEnvironment()])
+                    stage.train(self._make_trainer, earlier, [LightningEnvironment()])
                 except Interrupted as stop:
                     raise Interrupted(f"Pre-training is unfinished. {stop}") from None
         return path

@@ -127,7 +127,7 @@ class RunEncoder(Encoder):
                 self._unadapted = support, self.learner.conditioned(support)
             head, seen = find_head(self.learner.network) if self.learner.needs_head else None, list[Tensor]()
             with head.register_forward_pre_hook(lambda _, x: seen.append(x[0])) if head else nullcontext():
-                outputs = self._unadapted[1](features)
+                outputs = self._unadapted[1](features[:])  # The support set itself would skip the pass.
             features = seen[-1] if seen else outputs
         elif not self.embedded:
             return features.float() / (support.square().sum(1).mean().sqrt().item() or 1.0)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -119,7 +118,8 @@ def reptile_loop(network: nn.Module, learner: Any) -> Step:
             fast.load_state_dict(network.state_dict())
             if fresh:  # Only on the first step, where the gradients are compared; later the moments carry on.
                 inner.state.clear()
-            for batch_x, batch_y in islice(learner.mini_batches(x, y), learner.inner_steps):
+            for number in range(learner.inner_steps):
+                batch_x, batch_y = learner.batch(x, y, number)
                 inner.zero_grad()
                 learner.loss(fast(batch_x), batch_y).backward()
                 inner.step()

@@ -17,7 +17,7 @@ import fewshot
 from fewshot.adaptation.double_backward import REPLACEMENTS
 from fewshot.checks.second_derivatives import check_second_order
 from fewshot.execution.batching import MetaGradient
-from fewshot.execution.choice import choose_step
+from fewshot.execution.choice import PlanRequest, choose_step
 from fewshot.interfaces.plan import Plan
 from tests.helpers import Patterns, double, flat, trainer
 
@@ -302,7 +302,7 @@ def test_the_checks_raise_no_false_alarm_and_leave_no_trace(name):
 
     before, weights = state(), list(map(id, learner.parameters()))
     check_second_order(learner, learner.meta_loss, batch)
-    step = choose_step(learner, learner.meta_loss, batch, 1, learner.wishes())
+    step = choose_step(learner, learner.meta_loss, batch, 1, PlanRequest.of(learner))
     assert_close(state(), before, rtol=0, atol=0)
     assert "mean" not in vars(learner.network.middle)
     assert flat(step(batch)[0]).isfinite().all()

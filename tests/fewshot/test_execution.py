@@ -104,7 +104,7 @@ def test_recomputed_steps_give_the_stored_graphs_gradient(plan, monkeypatch):
         float64_batch(Patterns()),
     )
     kept = sums(learner, batch, Plan(1))
-    monkeypatch.setattr(fewshot.learners.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr("fewshot.methods.maml.STEPS_KEPT_IN_MEMORY", 0)
     assert_close(sums(learner, batch, plan), kept)
 
 
@@ -202,7 +202,7 @@ def test_weight_decay_spares_biases_and_learned_rates():
 def test_dropout_follows_the_episode_also_through_recomputed_steps(monkeypatch):
     learner = fewshot.MAML(Wrapped(nn.Dropout()), inner_steps=2).double()
     whole = sums(learner, float64_batch(Patterns(tasks_per_step=2)), Plan(1))[0]
-    monkeypatch.setattr(fewshot.learners.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr("fewshot.methods.maml.STEPS_KEPT_IN_MEMORY", 0)
     second, first = (sums(learner, float64_batch(Patterns(tasks_per_step=1), n), Plan(1))[0] for n in (1, 0))
     assert_close(flat(whole), flat(first) + flat(second))
 

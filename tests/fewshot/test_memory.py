@@ -37,7 +37,7 @@ def test_memory_hardly_grows_with_inner_steps_or_tasks():
 
 
 def test_a_trace_keeps_no_activations_of_recomputed_steps(monkeypatch):
-    monkeypatch.setattr(fewshot.learners.inner_loop, "STEPS_KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr("fewshot.methods.maml.STEPS_KEPT_IN_MEMORY", 0)
     network = nn.Sequential(ConvBlock(1, 16), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3))
     assert training_peak(network, 5, 1, "traced") < 1.2 * training_peak(network, 1, 1, "traced")
 

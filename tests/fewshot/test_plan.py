@@ -23,7 +23,7 @@ def compiled(monkeypatch):
 
 def mode(learner, steps, data=None):
     batch = (data or datamodules.Sinusoid()).train_dataloader()[0]
-    return choice.choose_step(learner, learner.meta_loss, batch, steps, learner.wishes()).plan.mode
+    return choice.choose_step(learner, learner.meta_loss, batch, steps, choice.PlanRequest.of(learner)).plan.mode
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,8 @@ def test_convolutions_are_not_compiled_unasked():
 
 def test_only_a_long_run_of_known_code_is_traced_or_compiled(compiled):
     class Own(fewshot.MLP):
-        pass
+        def forward(self, x):
+            return super().forward(x)
 
     assert [mode(fewshot.MAML(fewshot.MLP(1, 1)), n) for n in (10, 5000, 70000)] == ["eager", "traced", "compiled"]
     assert (

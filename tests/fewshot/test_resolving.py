@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def test_the_machine_is_an_argument_and_nothing_is_changed(omniglot):
-    options = f"--data.root {omniglot} --data.train_ways 2 --trainer.devices auto".split()
+    options = f"--preset omniglot-protonet --data.root {omniglot} --data.train_ways 2 --trainer.devices auto".split()
     command = FitCommand("fit", "", presets.settings("omniglot-protonet"), options)
     request = Request(command.settings, command.typed)
     before = copy.deepcopy(request)

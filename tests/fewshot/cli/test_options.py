@@ -81,6 +81,40 @@ FAMILIES = {
     "folder-simpleshot": "--data.root {photos} --data.size 32 --model.network.filters 4",
     "table-metasgd": "--data.root table.csv --data.task kind --data.target y",
 }
+# Each is without effect in its family, or is given a value that does not suit it. All the others must train.
+REFUSED_IN_FIT = {
+    "sinusoid-maml": "data.query_imbalance data.sampling data.supervised_batch data.train_ways data.ways "
+    "model.adapt_norm model.any_ways model.halve_every model.head_scale "
+    "model.keep_statistics model.normalisation model.objective model.sampling",
+    "sinusoid-fomaml": "data.train_ways data.ways model.adapt_norm model.normalisation",
+    "sinusoid-reptile": "data.train_ways data.ways model.adapt_norm model.normalisation",
+    "sinusoid-mamlpp": "data.train_ways data.ways model.adapt_norm model.normalisation",
+    "sinusoid-lstm": "data.train_ways data.ways model.adapt_norm model.normalisation",
+    "sinusoid-ridge": "data.train_ways data.ways model.normalisation model.scale",
+    "sinusoid-incontext": "data.train_ways data.ways model.features model.normalisation model.width",
+    "subspace-matching": "data.features model.context_steps model.normalisation",
+    "subspace-logistic": "model.normalisation",
+    "omniglot-anil": "data.train_ways data.ways model.adapt_norm model.network.head_std",
+    "mini-imagenet-protonet": "data.crop_shares data.crop_size",
+    "folder-simpleshot": "data.levels data.train_ways data.ways",
+    "table-metasgd": "data.categories data.day_first data.ignore data.keep data.sheet data.train_ways "
+    "data.ways model.adapt_norm model.normalisation",
+}
+# All the others are for training alone, or would change a weight's shape.
+ACTING_IN_TEST = {
+    "sinusoid-maml": "data.amplitude data.eval_seed data.frequency data.inputs data.noise data.phase "
+    "data.queries data.query_grid data.shots data.test_episodes model.adapted "
+    "model.eval_inner_batch model.eval_inner_steps model.inner_batch model.inner_lr "
+    "model.inner_steps model.network.activation",
+    "sinusoid-incontext": "model.heads",
+    "subspace-matching": "data.classes data.family data.rank data.spread data.ways model.distance model.temperature",
+    "subspace-logistic": "data.ways",
+    "omniglot-anil": "data.rotations model.network.norm_epsilon model.network.square_root "
+    "model.network.strided model.normalisation",
+    "mini-imagenet-protonet": "data.ways model.normalisation model.unit_length",
+    "folder-simpleshot": "model.normalisation",
+    "table-metasgd": "data.min_rows",
+}
 
 
 def first_seen(family):
@@ -139,13 +173,13 @@ def test_each_option_of_a_method_a_network_or_a_source_acts_or_is_refused(
         value = other_value(name, settings[option])
         try:
             assert outcome(f"--{option} '{str(value).lower()}'") != usual, f"fit ignores --{option}"
-        except InputError as error:
+        except InputError:
             refused_in_fit.append(option)
-            print("WHY", family, option, value, str(error)[:130])
         with contextlib.suppress(InputError):
             assert scores("0", {option: yaml.safe_load(str(value))}) != usual[2], f"test ignores --{option}"
             acting_in_test.append(option)
-    print("PIN", repr((family, " ".join(refused_in_fit), " ".join(acting_in_test))))
+    assert refused_in_fit == REFUSED_IN_FIT[family].split()
+    assert acting_in_test == ACTING_IN_TEST.get(family, "").split()
 
 
 SINE = "fit --preset sinusoid-maml --run_dir run --data.val_episodes 2 --data.test_episodes 2 --trainer.max_steps 2"

@@ -34,7 +34,7 @@ def direction(method, network, batches, rate):
     """The method's meta-gradient when its inner loop meets `batches` in this order."""
     reptile = method is fewshot.Reptile
     learner = method(network, inner_steps=len(batches) - (not reptile), inner_lr=rate)
-    learner.mini_batches = lambda x, y: iter(batches)
+    learner.batch = lambda x, y, step: batches[step]
     return meta_gradient(learner, Episode(*batches[0], *batches[-1])) / (rate if reptile else 1)
 
 
@@ -123,7 +123,8 @@ def test_gradient_weights_give_any_combination_and_the_shared_tail(network):
     episode = double(datamodules.Sinusoid(shots=12).episode("train", 0))
     inner = {"inner_lr": 0.01, "inner_batch": 4}
     theta, gradients = flat(network.parameters()), []
-    for batch in itertools.islice(fewshot.Reptile(network, **inner).mini_batches(*episode[:2]), 3):
+    for step in range(3):
+        batch = fewshot.Reptile(network, **inner).batch(*episode[:2], step)
         gradients.append(torch.func.grad(loss)(theta, *batch))
         theta = theta - 0.01 * gradients[-1]
     weighted = fewshot.Reptile(network, inner_steps=3, gradient_weights=[2, 0, -0.5], **inner)
@@ -134,15 +135,15 @@ def test_gradient_weights_give_any_combination_and_the_shared_tail(network):
 def test_cycling_batches_use_each_example_once_a_pass(network):
     x = torch.arange(12)
     for sampling, expected in (("cycle", True), ("replace", False)):
-        batches = fewshot.Reptile(network, inner_batch=4, sampling=sampling).mini_batches(x, x)
-        passes = torch.cat([rows for rows, _ in itertools.islice(batches, 6)]).view(2, 12)
+        learner = fewshot.Reptile(network, inner_batch=4, sampling=sampling)
+        passes = torch.cat([learner.batch(x, x, step)[0] for step in range(6)]).view(2, 12)
         assert (passes.sort().values == x).all() == expected and not torch.equal(*passes)
 
 
 def test_alignment_is_the_cosine_between_mini_batch_gradients(network):
     episode = double(datamodules.Sinusoid().episode("train", 0))
     learner = fewshot.Reptile(network, inner_steps=2, inner_batch=5, log_alignment=True)
-    batches = itertools.islice(learner.mini_batches(*episode[:2]), 2)
+    batches = [learner.batch(*episode[:2], step) for step in range(2)]
     a, b = (torch.func.grad(loss)(flat(network.parameters()), *batch) for batch in batches)
     assert_close(learner.meta_loss(episode).metrics["alignment"], a @ b / a.norm() / b.norm())
 
