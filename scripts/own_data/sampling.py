@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from own_data import domains
 
 from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE
 from datamodules.storage.sentences import TextFormat
 from fewshot.networks.pretrained import DEFAULT_BACKBONE
 from fewshot.serving.encoders import ImageEncoder
 from fewshot.serving.texts import TextEncoder
-from own_data import domains
 
 
 def embedded(name: str, root: Path, cache: Path) -> tuple[torch.Tensor, np.ndarray]:

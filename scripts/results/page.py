@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from results.rows import HEAD_ONLY, IMBALANCED, PUBLISHED, ROWS, Row, Size
 
 from fewshot.reports.figures import COLOURS
 from fewshot.reports.results import Result, read_result
 from fewshot.reports.tabulate import markdown
-from results.rows import HEAD_ONLY, IMBALANCED, PUBLISHED, ROWS, Row, Size
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS, PAGE = DOCS / "results", DOCS / "results.md"
