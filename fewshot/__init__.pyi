@@ -25,6 +25,7 @@ from .methods.anil import ANIL as ANIL
 from .methods.baselinepp import BaselinePlusPlus as BaselinePlusPlus
 from .methods.boil import BOIL as BOIL
 from .methods.feat import FEAT as FEAT
+from .methods.finetune import Finetune as Finetune
 from .methods.fomaml import FOMAML as FOMAML
 from .methods.imaml import ImplicitMAML as ImplicitMAML
 from .methods.incontext import InContext as InContext
@@ -49,6 +50,7 @@ from .methods.transductive.bdcspn import BDCSPN as BDCSPN
 from .methods.transductive.laplacianshot import LaplacianShot as LaplacianShot
 from .methods.transductive.ptmap import PTMAP as PTMAP
 from .methods.transductive.tim import TIM as TIM
+from .methods.unicorn import UnicornMAML as UnicornMAML
 from .networks.adapter import Adapter as Adapter
 from .networks.conv4 import Conv4 as Conv4
 from .networks.mlp import MLP as MLP

@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from results.page import RESULTS, TITLES, write_page
-from results.rows import ROWS, Row
+from results.page import RESULTS, write_page
+from results.rows import IMAGES, ROWS, Row
 
 from datamodules import InputError
 from fewshot import configure_process
@@ -21,11 +21,9 @@ def fewshot(*arguments: object) -> None:
 
 
 def train(row: Row, seed: int, runs: Path, data: list[object]) -> Path:
-    """The row's run folder, once it has finished. A stage that is a row too trains as that row, and so only once."""
+    """The row's run folder, once it has finished."""
     if row.head:
         return train(ROWS[row.preset]._replace(bfloat16=row.bfloat16), seed, runs, data)
-    if stage := row.settings().get("pretrain"):
-        train(ROWS[stage]._replace(bfloat16=row.bfloat16), seed, runs, data)
     run = runs / f"{row.name}-seed{seed}"
     folder, steps = RunFolder(run), row.settings()["trainer.max_steps"]
     # `fit` would extend a shorter run, whose schedule and test results are not this row's.
@@ -36,7 +34,7 @@ def train(row: Row, seed: int, runs: Path, data: list[object]) -> Path:
 
 
 def reproduce(row: Row, runs: Path, root: Path | None) -> None:
-    data: list[object] = ["--data.root", root] if root and row.data in TITLES else []
+    data: list[object] = ["--data.root", root] if root and row.data in IMAGES else []
     for seed in range(row.seeds):
         run = train(row, seed, runs, data)
         for name, options in row.evaluations(seed).items():
@@ -59,7 +57,7 @@ def publish(run: Path, name: str, options: list[object]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"`all`, or any of: {', '.join(ROWS)}. None: only the page.")
-    parser.add_argument("--root", type=Path, help="A folder with omniglot/ and mini-imagenet/.")
+    parser.add_argument("--root", type=Path, help="A folder with the data sets, as docs/data.md lays them out.")
     parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"), help="Where the runs go.")
     parser.add_argument("--float32", action="store_true", help="For a CPU without bfloat16 instructions.")
     options = parser.parse_args()

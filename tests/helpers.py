@@ -40,6 +40,8 @@ METHODS = {
     "maml-any": lambda net: fewshot.MAML(net(None), any_ways=True, inner_steps=2, normalisation="running", lr=0.01),
     "reptile-any": lambda net: fewshot.Reptile(net(None), any_ways=True, inner_steps=3, inner_batch=4, inner_lr=0.1),
     "protomaml": lambda net: fewshot.ProtoMAML(net(None), inner_lr=0.05, inner_steps=2, lr=0.01),
+    "unicorn": lambda net: fewshot.UnicornMAML(net(None), inner_steps=2, lr=0.01),
+    "finetune": lambda net: fewshot.Finetune(net(None), classes=24, head_steps=3, lr=0.01),
     "boil": lambda net: fewshot.BOIL(net(3), inner_lr=0.5, inner_steps=2, lr=0.01),
     "imaml": lambda net: fewshot.ImplicitMAML(
         net(3), inner_lr=0.05, inner_steps=4, regulariser=10, solver_steps=2, lr=0.02

@@ -60,7 +60,8 @@ class GeneratedTasks(Tasks):
         if not size.ways:
             if not isinstance(pair := self.source.generate(rng, count), tuple) or len(pair) != 2:
                 raise InputError("Without `ways`, `generate` must return a pair: the inputs and the targets.")
-            x, y = (_tensor(part, count) for part in pair)
+            order = rng.permutation(count)  # Or a sorted grid would put every query beyond the support set.
+            x, y = (_tensor(part, count)[order] for part in pair)
             return Episode(x[: size.shots], y[: size.shots], x[size.shots :], y[size.shots :])
         x = torch.cat([_tensor(self.source.generate(rng, count), count) for _ in range(size.ways)])
         labels, places = np.divmod(np.arange(len(x)), count)
@@ -71,7 +72,7 @@ class GeneratedTasks(Tasks):
 
 
 def _tensor(values: Any, count: int) -> torch.Tensor:
-    tensor = None if isinstance(values, tuple) else torch.as_tensor(values)
+    tensor = None if isinstance(values, tuple) else torch.from_numpy(np.array(values))
     if tensor is None or tensor.ndim < 2 or len(tensor) != count:
         raise InputError(f"`generate` must give arrays with a row for each example, of a shape such as ({count}, 1).")
     return tensor.float() if tensor.is_floating_point() else tensor

@@ -62,6 +62,8 @@ def gradients_and_loss(loss: Loss, inputs: Sequence[Tensor], count: int, *, crea
         # Through views, or an input that was computed from another would add to that one's partial derivative.
         variables = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs[:count]]
         value = loss(*variables, *inputs[count:])
+        if not value.requires_grad:
+            return *map(torch.zeros_like, inputs[:count]), value
         found = torch.autograd.grad(value, variables, create_graph=create_graph, materialize_grads=True)
     return *found, value if create_graph else value.detach()
 

@@ -1,6 +1,6 @@
 """The head of a gradient method: the network's own, a zero-initialised one, or one that starts from prototypes.
 
-Nothing in the last two is learned across tasks, so one network serves any number of classes.
+The last two are made for each task, so one network serves any number of classes.
 """
 
 from collections.abc import Callable
@@ -39,10 +39,11 @@ class Head:
 
     #: The weights that it adds to a task's.
     names: ClassVar[tuple[str, ...]] = (HEAD,)
+    starts_at_zero: ClassVar[bool] = False
     idle_options: ClassVar[dict[str, str]] = {}
 
     def first_weight(self, body: Conditioned, support_y: Tensor) -> Tensor:
-        """Its weight before the first step, with a row for each class."""
+        """The head's weight before the first step, with a row for each class."""
         raise NotImplementedError
 
     def apply(self, body: Conditioned, weight: Tensor) -> AdaptedNetwork:
@@ -53,10 +54,6 @@ class Head:
         """A task's weights, as the network's and this head's."""
         return _without_head(weights), weights[HEAD]
 
-    def stepping(self, adapting: list[str], step: int) -> list[str]:
-        """The weights that have a gradient at this step, given those of the network that adapt."""
-        return [*self.names, *adapting]
-
     def optimiser(self, of_body: InnerOptimiser, rate: Callable[[int], float]) -> InnerOptimiser:
         """The method's inner optimiser, extended to this head. `rate` gives its step size from the ways."""
         return _WithHead(of_body, rate)
@@ -64,7 +61,9 @@ class Head:
     def check(self, method: str, body: Conditioned, labels: Tensor | None) -> None:
         """Refuse a task that does not suit this head. `labels` is `None` unless the task has classes."""
         if labels is None:
-            raise InputError("any_ways is for classification. Give the network a head of its own.")
+            raise InputError(
+                "any_ways is for classification, and needs the support labels. Give the network a head of its own."
+            )
 
 
 class NetworkHead(Head):
@@ -96,6 +95,8 @@ class ZeroHead(Head):
     With equal shots, the first step makes each row s times its class's mean z: a cosine prototype.
     """
 
+    starts_at_zero = True
+
     def __init__(self, network: nn.Module) -> None:
         if HEAD in dict(network.named_parameters()):
             raise InputError("any_ways brings its own head. End the network in features, with `outputs` unset.")
@@ -107,27 +108,28 @@ class ZeroHead(Head):
     def apply(self, body: Conditioned, weight: Tensor) -> AdaptedNetwork:
         return _UnderCosineHead(body, weight)
 
-    def stepping(self, adapting: list[str], step: int) -> list[str]:
-        """Under a head of zeros, the body's gradient is zero too."""
-        return super().stepping(adapting if step else [], step)
+
+class LinearHead(Head):
+    """A linear classifier with a bias, whose first weight the method gives."""
+
+    idle_options: ClassVar[dict[str, str]] = {"head_scale": "this head steps at inner_lr"}
+
+    def apply(self, body: Conditioned, weight: Tensor) -> AdaptedNetwork:
+        return _UnderLinearHead(body, weight)
 
 
 @dataclass
-class PrototypeHead(Head):
+class PrototypeHead(LinearHead):
     """A prototypical network, as the linear classifier that it is.
 
     W_k = 2·c_k / τ,    b_k = −‖c_k‖² / τ,    c_k = mean of f(x) over class k
     """
 
     temperature: float
-    idle_options: ClassVar[dict[str, str]] = {"head_scale": "this head steps at inner_lr"}
 
     def first_weight(self, body: Conditioned, support_y: Tensor) -> Tensor:
         prototypes = class_means(body.support_output.flatten(1), support_y)
         return torch.cat([2 * prototypes, -prototypes.square().sum(1, keepdim=True)], dim=1) / self.temperature
-
-    def apply(self, body: Conditioned, weight: Tensor) -> AdaptedNetwork:
-        return _UnderLinearHead(body, weight)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Differentiating through the minimum of a regularised loss, rather than through the steps that found it."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +13,15 @@ from fewshot.adaptation.task import Weights
 Loss = Callable[[Weights], Tensor]
 
 
+class Damping(NamedTuple):
+    """The factors of I and of H/λ in the linear system. With both at 1, it is exact."""
+
+    identity: float
+    hessian: float
+
+
 def through_minimum(
-    inner: Loss, outer: Loss, minimum: Weights, prior: Weights, pulls: Mapping[str, float], steps: int
+    inner: Loss, outer: Loss, minimum: Weights, prior: Weights, pulls: Mapping[str, float], steps: int, damping: Damping
 ) -> Tensor:
     """A term to add to a loss, whose value is zero and whose gradient is the implicit gradient of `outer(φ)`.
 
@@ -27,6 +35,7 @@ def through_minimum(
         prior: Where φ is pulled to. A weight that it lacks is pulled to zero.
         pulls: Each weight's λ.
         steps: Steps of conjugate gradients, each of which is one product with the Hessian H.
+        damping: What keeps that system positive definite.
     """
     values = list(minimum.values())
 
@@ -45,7 +54,11 @@ def through_minimum(
     pull = flat([torch.full_like(x, pulls[name]) for name, x in minimum.items()])
     scale = pull.rsqrt()  # In these units the pull is 1 everywhere, which is what lets a few steps do.
     target = scale * gradient(outer, values, False)
-    w = scale * conjugate_gradients(lambda v: v + scale * hessian_times(scale * v), target, steps=steps)
+
+    def system(v: Tensor) -> Tensor:
+        return damping.identity * v + damping.hessian * scale * hessian_times(scale * v)
+
+    w = scale * conjugate_gradients(system, target, steps=steps)
     offset = flat([x - prior[name] if name in prior else x for name, x in minimum.items()])
     term = w @ (gradient(inner, values, True) + pull * offset)
     return term.detach() - term

@@ -69,7 +69,7 @@ def _attributes_restored(learner: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def buffers_restored(learner: nn.Module) -> Iterator[None]:
-    """For real evaluations, of which a layer that writes to its buffers must learn nothing."""
+    """Discard any writes to the learner's buffers within this block, so that it learns nothing from an evaluation."""
     with swapped(learner, {id(x): x.clone() for x in learner.buffers()}):
         yield
 

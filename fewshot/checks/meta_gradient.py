@@ -1,6 +1,8 @@
 """Checking the whole meta-gradient against finite differences, so that a mistake in any hook shows."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import combinations
 
 import torch
@@ -23,18 +25,23 @@ def check_meta_gradient(learner: Method, batch: Batch) -> None:
 
     This package's own methods on its own networks are checked in its tests instead.
     """
-    if is_stock(learner) or not learner.exact_gradient:
+    if is_stock(learner) or not learner.claims_exact_gradient():
         return
     device = batch.episodes.support_y.device
     whole = batch.episodes.select(0).to(device, torch.float64)
     with (
         probing(learner, 1, torch.float64),
+        _making_float64(),
         torch.autocast(device.type, enabled=False),
         running(device, batch.ways, objective=batch.objective),
     ):
         try:
             error = on_either(lambda episode: _fault(learner, episode), abridged(whole, batch.ways), lambda: whole)
-        except (RuntimeError, TypeError):  # Not every network runs in float64. A real error shows in the first step.
+        except (RuntimeError, TypeError) as cause:  # A real error shows in the first step.
+            reason = str(cause).partition("\n")[0]
+            warnings.warn(
+                f"The meta-gradient was not checked, as this learner fails in float64: {reason}", stacklevel=1
+            )
             return
     if error:
         name = type(learner).__name__
@@ -43,6 +50,17 @@ def check_meta_gradient(learner: Method, batch: Batch) -> None:
             "or for a gradient taken without `create_graph=True`. If that is intended, set `exact_gradient = False` "
             f"in {name}."
         )
+
+
+@contextmanager
+def _making_float64() -> Iterator[None]:
+    """Have the tensors that a hook makes be of the type of the weights."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _fault(learner: Method, episode: Episode) -> float:
@@ -61,11 +79,10 @@ def _fault(learner: Method, episode: Episode) -> float:
     of_network = at_weights(lambda: learner.conditioned(episode.support_x).support_output.sin().sum())
     with torch.no_grad():
         predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
-    if _gradient_error(of_network, weights) or _gradient_error(
-        lambda x: learner.loss(x, episode.query_y), [predictions]
-    ):
-        return 0.0
-    return error
+    with suppress(RuntimeError, TypeError):  # A method may give its network other inputs than the task's.
+        if _gradient_error(of_network, weights):
+            return 0.0
+    return 0.0 if _gradient_error(lambda x: learner.loss(x, episode.query_y), [predictions]) else error
 
 
 def _gradient_error(loss: Callable[..., Tensor], point: Sequence[Tensor]) -> float:

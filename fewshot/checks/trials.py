@@ -19,7 +19,9 @@ from fewshot.interfaces.trainable import Trainable
 def every_metric(learner: Method, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """The metrics that an evaluation of this one task would have, the pooled ones included."""
     loss, metrics, _ = learner.query_outcome(predictions, targets)
-    pooled = learner.pooled_metrics(learner.statistics(predictions, targets))
+    pooled = learner.pooled_metrics(
+        {name: torch.as_tensor(x) for name, x in learner.statistics(predictions, targets).items()}
+    )
     return as_metrics(loss, {name: value for name, value in metrics.items() if name != "loss"} | pooled)
 
 
@@ -78,5 +80,5 @@ def _observe(learner: Method, data: EpisodicDataModule, split: Split) -> list[Te
     episode = data.episode(split, 0).to(*learner.placement)
     with torch.no_grad(), probing(learner), running(learner.placement[0], objective=data.objective):
         predictions = learner.adapt(episode.support_x, episode.support_y)(episode.query_x)
-        outcome = learner.query_outcome(predictions, episode.query_y)
-    return nested.tensors((episode, predictions, dict(outcome.metrics)))
+        metrics = every_metric(learner, predictions, episode.query_y)
+    return nested.tensors((episode, predictions, metrics))

@@ -21,7 +21,12 @@ def main(command: str, arguments: Sequence[str]) -> int:
     add("--query", type=Path, help="An image, a folder tree, or a table.")
     add("--output", type=Path, help="The CSV file to write.")
     add("--id", metavar="COLUMN", help="A column of the query table to copy into the output.")
-    add("--reject", type=float, metavar="SHARE", help="Leave strangers unlabelled, and about this share of members.")
+    add(
+        "--reject",
+        type=float,
+        metavar="SHARE",
+        help="Leave queries of no class unlabelled, and this share of the rest.",
+    )
     add("--top", type=int, metavar="N", help="List the N most probable classes.")
     add("--coverage", type=float, metavar="SHARE", help=f"Of a regression's intervals (default: {_COVERAGE}).")
     add("--report", type=Path, metavar="DIR", help="Write DIR/index.html, on how far the labels can be trusted.")

@@ -7,13 +7,13 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from fewshot.execution.choice import SHORTEST_TRACED_RUN
 from fewshot.interfaces.method import Method
 from fewshot.interfaces.plan import Plan
 from fewshot.interfaces.trainable import Trainable
 from fewshot.recipes.ownership import untraceable_parts
 from fewshot.runs.provenance import hardware
 
+_REPAYS_A_TRACE = 1000
 _FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left, {rate_fmt}{postfix}]"
 
 
@@ -22,7 +22,7 @@ def _plan_line(learner: Trainable, plan: Plan, tasks: int, steps: int) -> str:
     batching = f"{together} tasks at a time" if together > 1 else "a loop over tasks"
     mode = f"{plan.mode} as a CUDA graph" if plan.device == "cuda" and plan.mode != "eager" else plan.mode
     line = f"Plan: {batching}, {mode}."
-    could_trace = isinstance(learner, Method) and learner.compile_step is None and steps >= SHORTEST_TRACED_RUN
+    could_trace = isinstance(learner, Method) and learner.compile_step is None and steps >= _REPAYS_A_TRACE
     # On a CPU, a trace saves Python's time, which matters where tasks are small enough to run together.
     would_help = plan.mode == "eager" and (plan.device == "cuda" or together > 1)
     if could_trace and would_help and (parts := untraceable_parts(learner)):

@@ -97,7 +97,11 @@ def evaluate_sweep(command: str, sweep: Sweep, options: Sequence[str], jobs: int
 
 def trust_options(configs: Sequence[Config]) -> str:
     """The `--trust` options without which these runs cannot be tested."""
-    paths = (str(flatten(config).get(key)) for config in configs for key in ("model", "model.network", "data"))
+    paths = (
+        str(flatten(config).get(key))
+        for config in configs
+        for key in ("model", "model.network", "model.objective", "data")
+    )
     own = {x.rpartition(".")[0] for x in paths if "." in x and not x.startswith(("fewshot.", "datamodules.", "torch"))}
     return "".join(f" --trust {module}" for module in sorted(own))
 

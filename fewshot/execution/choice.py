@@ -148,7 +148,7 @@ def _first_and_last(batch: Batch, dtype: torch.dtype | None = None) -> Batch:
 
 
 def _batching_error(learner: nn.Module, run: Run, batch: Batch) -> float:
-    """In float32, a flipped ReLU can look like a fault. What seems wrong there is therefore judged in float64."""
+    """The relative difference between batched and looped tasks. One that float32 could explain is judged in float64."""
     device = batch.episodes.support_y.device.type
 
     def error(dtype: torch.dtype | None) -> float:
@@ -171,14 +171,14 @@ def _batching_error(learner: nn.Module, run: Run, batch: Batch) -> float:
 
 
 def _largest(found: Any, expected: Any) -> float:
-    """Gradients, metrics, state and buffers each have their own scale."""
+    """The largest relative difference among gradients, metrics, state and buffers, each on its own scale."""
     (a, a_buffers), (b, b_buffers) = found, expected
     groups = zip(a, b, strict=True) if isinstance(a, tuple) else [(a, b)]
     return max(distance(*group) for group in (*groups, (a_buffers, b_buffers)))
 
 
 def _replay_error(step: MetaGradient, meta_loss: MetaLoss, batch: Batch) -> float:
-    """A graph is recorded at one point, and must hold at other weights and on other examples."""
+    """A trace's relative error at other weights and examples than those that it was recorded on."""
     learner, (episodes, seed) = step.learner, next(chunks(batch, step.plan.tasks_per_chunk))
     eager = MetaGradient(learner, meta_loss, step.plan._replace(mode="eager"))
     others = nested.each(lambda x: x.roll((1, 1), (0, 1)).contiguous(), episodes)

@@ -26,7 +26,7 @@ class Method(Trainable):
     normalisation: Normalisation
     kept: KeptStatistics
     #: Whether autograd's gradient of `meta_loss` is meant to be its true derivative. The first step checks that.
-    exact_gradient: ClassVar[bool] = True
+    exact_gradient: bool = True
     #: Whether the method takes any objective, rather than classification alone.
     regresses: ClassVar[bool] = True
     #: Whether the method trains on ordinary mini-batches, rather than on episodes.
@@ -65,7 +65,8 @@ class Method(Trainable):
 
     def pooled_metrics(self, totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Scores of a whole evaluation, such as a calibration error, from the totals of `statistics`."""
-        return self.objective.pooled_metrics(totals) if self.objective else {}
+        declared = self.objective or current_settings().objective
+        return objective_named(declared).pooled_metrics(totals) if declared else {}
 
     def figures(self, episode: Episode, predict: Predictor) -> dict[str, Any]:
         """Matplotlib figures of an evaluation's first episode, by name, for `test` and TensorBoard."""
@@ -118,6 +119,10 @@ class Method(Trainable):
         return (
             "support" if estimating and len(norm_layers(self.network)) > len(self.kept.layers) else self.normalisation
         )
+
+    def claims_exact_gradient(self) -> bool:
+        """Whether the first step should compare the meta-gradient with a finite difference."""
+        return self.exact_gradient
 
     def first_batch(self, support_x: Nested) -> Nested:
         """The support inputs that the network sees together."""

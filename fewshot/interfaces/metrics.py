@@ -20,6 +20,13 @@ _RESERVED = {
 }
 
 
+def as_scalar(loss: Tensor, hook: str) -> Tensor:
+    """`loss`, if it is one number."""
+    if not isinstance(loss, Tensor) or loss.ndim:
+        raise InputError(f"`{hook}` must return one number, as a tensor. Take the mean over the examples.")
+    return loss
+
+
 def as_metrics(loss: Tensor, others: Mapping[str, Any]) -> dict[str, Tensor]:
     """The loss and a learner's other metrics, as scalar tensors of one type."""
     metrics = {"loss": loss} | {name: torch.as_tensor(value).to(loss) for name, value in others.items()}

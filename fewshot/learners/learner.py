@@ -151,6 +151,7 @@ class Learner(Trainable):
         self.fit_state.start_epoch()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """The batch's mean loss. Its meta-gradient has been taken task by task, and `backward` only hands it over."""
         return self.fit_state.loss(batch)
 
     @essential

@@ -29,13 +29,13 @@ class TransductiveLearner(EmbeddingLearner):
         """The (queries, ways) logits."""
         raise NotImplementedError
 
-    def prepared(self, features: Tensor) -> Tensor:
-        """All of a task's features, as `label` takes them."""
+    def prepared(self, features: Tensor, examples: int) -> Tensor:
+        """All of a task's features, as `label` takes them. The first `examples` are the support set's."""
         return F.normalize(features - features.mean(0)) if self.centre else features
 
     def adapt_embedded(self, support: Tensor, support_y: Tensor) -> Predictor:
         def predict(queries: Tensor) -> Tensor:
-            features = self.prepared(torch.cat([support, queries]))
+            features = self.prepared(torch.cat([support, queries]), len(support))
             return self.label(features[: len(support)], support_y, features[len(support) :])
 
         return predict

@@ -18,6 +18,7 @@ class BaselinePlusPlus(SimpleShot):
         logit_k(x) = cos(f(x), w_k) / τ
 
     The new w_k start at the class means, rather than at random, and take Adam's steps on the whole support set.
+    The authors' classifier also learns a norm for each class, and this one does not.
 
     Chen, Liu, Kira, Wang and Huang, "A Closer Look at Few-shot Classification", 2019.
 

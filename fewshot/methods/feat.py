@@ -19,7 +19,8 @@ class FEAT(EmbeddingLearner):
         logit_k(x) = −‖f(x) − T(prototypes)_k‖² / τ
 
     Training adds a second loss: T is applied within each class, and every example must stay nearest to the mean
-    of its own. W starts at zero, so that T starts as a layer norm.
+    of its own. W starts at zero, so that T starts as a layer norm. The authors' dropout of 0.5 is absent, and
+    so is their separate temperature for the second loss.
 
     Ye, Hu, Zhan and Sha, "Few-Shot Learning via Embedding Adaptation with Set-to-Set Functions", 2020.
 

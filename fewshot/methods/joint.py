@@ -12,7 +12,7 @@ class Joint(MAML):
         θ ← θ − β·∇L_support∪query(θ)
 
     It learns the mean of the task family. In classification labels are shuffled per episode, so that
-    mean is uninformative; `SimpleShot` is the strong baseline there.
+    mean is uninformative; the fine-tuning baseline of the literature is `Finetune`.
 
     The "pretrained" baseline of Finn, Abbeel and Levine, 2017.
 

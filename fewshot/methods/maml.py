@@ -18,9 +18,12 @@ from fewshot.adaptation.heads import AdaptedNetwork, Head, NetworkHead, ZeroHead
 from fewshot.adaptation.normalisation import norm_layers
 from fewshot.adaptation.optimisers import InnerOptimiser, Stateless
 from fewshot.adaptation.task import Outcome, Predictor, Weights, check_support, last
+from fewshot.checks.inner_loop import require_adaptation, require_meta_gradients
 from fewshot.checks.replaceable_weights import require_replaceable
+from fewshot.interfaces.metrics import as_scalar
 from fewshot.interfaces.plan import Footprint
 from fewshot.learners.base import MetaLearner
+from fewshot.recipes.ownership import overrides
 
 MAX_STEPS = 2000
 # Inner steps beyond these keep no activations: the backward pass computes them again.
@@ -137,6 +140,7 @@ class MAML(MetaLearner):
             return self.gradients(weights, *self.batch(support_x, support_y, step), step)
 
         weights = self.task_weights(support_x, support_y)
+        # Plain MAML's optimiser is `update`, below. A task's own head is added to it.
         optimiser = self.task_head.optimiser(self.inner_optimiser(), self.head_rate)
         state = optimiser.init({name: weights[name] for name in self.adapting_weights()})
         return inner_loop(Step(weights, state), optimiser, gradients_at, self.steps)
@@ -145,12 +149,14 @@ class MAML(MetaLearner):
         """∇L_support by the weights that adapt, and L_support."""
 
         def loss(weights: Weights, x: Nested, y: Tensor | None) -> Tensor:
-            return self.inner_loss(self.predictor(x, weights), x, y, weights)
+            return as_scalar(self.inner_loss(self.predictor(x, weights), x, y, weights), "inner_loss")
 
         # With the gradient in the graph, the outer step differentiates through it. Without, this is FOMAML.
         create_graph = self.second_order and torch.is_grad_enabled()
         recompute = create_graph and step >= STEPS_KEPT_IN_MEMORY and self._loss_has_no_weights
-        names = self.task_head.stepping(list(self.adapting_weights()), step)
+        names = list(self.task_head.names)
+        if step or self._body_has_a_first_gradient:
+            names += self.adapting_weights()
         return grad_and_value(loss, weights, names, x, y, create_graph=create_graph, recompute=recompute)
 
     def inner_loss(self, predict: Predictor, support_x: Nested, support_y: Tensor | None, weights: Weights) -> Tensor:
@@ -190,7 +196,7 @@ class MAML(MetaLearner):
         return self.network
 
     def predictor(self, support_x: Nested, weights: Weights) -> AdaptedNetwork:
-        """That part as a function of queries, at these weights."""
+        """`adapted_module` as a function of queries, at these weights."""
         own, head = self.task_head.split(weights)
         body = Conditioned(self.adapted_module, support_x, self.current_normalisation, own, self.kept.layers)
         return body if head is None else self.under_head(body, head)
@@ -204,39 +210,44 @@ class MAML(MetaLearner):
         return selection.starting_weights(self.adapted_module, self.adapted, self.adapted_prefix)
 
     def adaptable_weights(self) -> Weights:
-        """Those that `adapted` chooses among. What a method learns for each weight is kept for all of these."""
+        """The weights that may adapt, before `adapted` filters them. Learned rates and the like cover all of these."""
         weights = selection.starting_weights(self.adapted_module, self.adapted, self.adapted_prefix)
         return weights if self.adapt_norm else selection.without_norms(weights, self.adapted_module)
 
     def adapting_weights(self) -> Weights:
-        """Those that it has chosen. A task's own head always adapts, and is not among them."""
+        """The weights that the inner loop updates, apart from a task's own head, which always adapts."""
         return selection.matching(self.adaptable_weights(), self.adapted, self.adapted_prefix, self.task_head.names)
 
     # A task's own head, which a subclass may start or apply in another way.
 
     def first_head(self, support_x: Nested, support_y: Tensor) -> Tensor:
-        """Its weight before the first step, with a row for each class."""
+        """The task head's weight before the first step, with a row for each class."""
         body = Conditioned(self.adapted_module, support_x, self.current_normalisation, None, self.kept.layers)
         return self.task_head.first_weight(body, support_y).to(*self.placement)
 
     def under_head(self, body: Conditioned, weight: Tensor) -> AdaptedNetwork:
-        """The body's features under it."""
+        """The predictor that applies the task head to the body's features."""
         return self.task_head.apply(body, weight)
 
     def head_rate(self, ways: int) -> float:
-        """Its step size."""
+        """The task head's step size."""
         return self.head_scale * ways
 
     # What the checks and the plan are told.
 
-    @property
-    def exact_gradient(self) -> bool:  # type: ignore[override]
-        return self.second_order
+    def claims_exact_gradient(self) -> bool:
+        return self.exact_gradient and self.second_order
 
     @property
     def _loss_has_no_weights(self) -> bool:
-        """Recomputing a step keeps the gradients of `weights` alone, and a loss of the user's may have its own."""
-        return (type(self).inner_loss, type(self).loss) == (MAML.inner_loss, MAML.loss)
+        """Whether the inner loss reads no parameter outside `weights`. Only then may a step be recomputed."""
+        return not overrides(self, "inner_loss", "loss", "predictor", "under_head")
+
+    @property
+    def _body_has_a_first_gradient(self) -> bool:
+        """Whether the first step reaches the body. Under a head of zeros it does not, and that pass is saved."""
+        hooks = "inner_loss", "predictor", "task_weights", "first_head", "under_head"
+        return not self.task_head.starts_at_zero or overrides(self, *hooks)
 
     def check_task(self, support_x: Nested, support_y: Tensor | None) -> None:
         """Refuse a support set that does not suit the network."""
@@ -252,6 +263,10 @@ class MAML(MetaLearner):
         if self.adapted_module is self.network and self.adapting_weights():
             x = data.sample(data.splits(stage)[0]).to(*self.placement).support_x
             require_replaceable(self.network, nested.take(x, [0, -1]), self.adapting_weights())
+        if stage == "fit" and self.plan is None and self.inner_steps and self.inner_lr:
+            require_adaptation(self, data)
+            if not self.second_order and overrides(self, "inner_loss", "update"):
+                require_meta_gradients(self, data)
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options() | self.task_head.idle_options

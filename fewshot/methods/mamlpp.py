@@ -21,6 +21,9 @@ class MAMLPlusPlus(MAML):
     The vᵢ start equal. Those of the earlier steps fall linearly to 0.03/k, and the last takes the rest.
     Steps past `inner_steps` reuse the last step's rates and normalisation.
 
+    The authors' code can train to first order at the start, and keeps running statistics for each step. Here every
+    step is of second order, and `normalisation` says where statistics come from.
+
     Antoniou, Edwards and Storkey, "How to Train Your MAML", 2019.
 
     Example:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from datamodules import Episode, InputError
+from datamodules import Episode, EpisodicDataModule, InputError
 from datamodules.errors import require_one_of
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.optimisers import Adam, AdamState, InnerOptimiser
@@ -73,6 +73,12 @@ class Reptile(MAML):
             self.register_buffer("adam_correction", torch.zeros(()))
             for i, weight in enumerate(self.adaptable_weights().values()):
                 self.register_buffer(f"adam_moment_{i}", torch.zeros_like(weight))
+
+    def check(self, data: EpisodicDataModule, stage: str) -> None:
+        super().check(data, stage)
+        trained = dict(self.network.named_parameters())
+        if stage == "fit" and not any(name in trained for name in self.adapting_weights()):
+            raise InputError("Reptile trains only the weights that adapt, and no parameter is among them.")
 
     def initial_weights(self) -> Weights:
         """Constants: nothing is differentiated through the inner loop."""

@@ -2,6 +2,7 @@
 
 An entry is merged over the entries that it lists under `extends`. Those named `<data>-<method>` extend
 `data/<data>` and `method/<method>` without saying so. Beside a `class_path`, other keys are its arguments.
+A `data/` entry with `recipes` has a preset for every `recipe/<method>`, and takes the listed parts of it.
 `pretrain` names the preset whose network it starts from, and `bfloat16` says that it loses nothing in that precision.
 """
 
@@ -17,15 +18,20 @@ from datamodules.errors import InputError
 Entry = dict[str, Any]
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_FILES = ("parts", "sinusoid", "subspace", "omniglot", "cifar", "mini-imagenet", "own-data", "reinforcement", "paper")
+_FILES = ("parts", "sinusoid", "subspace", "omniglot", "recipes", "own-data", "reinforcement", "paper")
 _REWARDED = ("navigation", "bandit", "mdp", "cartpole")
-_PARTS = ("data/", "method/", "part/")
+_PARTS = ("data/", "method/", "part/", "recipe/")
 
 
 @cache
 def _entries() -> dict[str, Entry]:
     documents = (yaml.load(Path(__file__).with_name(f"{file}.yaml").read_bytes(), _LOADER) for file in _FILES)
-    return {name: entry or {} for document in documents for name, entry in document.items()}
+    entries = {name: entry or {} for document in documents for name, entry in document.items()}
+    methods = [name.removeprefix("recipe/") for name in entries if name.startswith("recipe/")]
+    sources = [
+        name.removeprefix("data/") for name in entries if name.startswith("data/") and "recipes" in entries[name]
+    ]
+    return entries | {name: entries.get(name, {}) for data in sources for name in (f"{data}-{m}" for m in methods)}
 
 
 def names() -> list[str]:
@@ -74,9 +80,12 @@ def _known(name: str) -> str:
 def _composed(name: str) -> Entry:
     entry = _entries()[name]
     data, _, method = name.rpartition("-")
-    bases = [] if "/" in name else [f"data/{data}", f"method/{method}"]
+    bases = [] if "/" in name else [_composed(f"data/{data}"), _composed(f"method/{method}")]
+    if bases and "recipes" in bases[0]:
+        recipe = _composed(f"recipe/{method}")
+        bases.append({part: recipe[part] for part in bases[0]["recipes"] if part in recipe})
     result: Entry = {}
-    for layer in [*map(_composed, [*bases, *entry.get("extends", [])]), entry]:
+    for layer in [*bases, *map(_composed, entry.get("extends", [])), entry]:
         listed = [*result.get("deviations", []), *layer.get("deviations", [])]
         result = _merged(result, layer) | {"deviations": listed}
     return result

@@ -23,20 +23,15 @@ part/omniglot-any-ways:
     warmup: 0.02
     weight_decay: 0.05
 
-part/omniglot-after-maml:
-  bfloat16: true
+part/omniglot-short:
   extends: [part/omniglot-any-ways]
-  pretrain: omniglot-maml
-  model: {network: {round_up: true}, keep_statistics: false, lr: 0.0003, warmup: 0.1}
-  trainer: {max_steps: 100, val_check_interval: 100}
+  trainer: {max_steps: 1000}
 
-part/omniglot-after-protonet:
-  bfloat16: true
+part/omniglot-embedding:
   extends: [part/omniglot-metric]
-  pretrain: omniglot-protonet
   data: {augment: true}
-  model: {network: {round_up: true}, optimizer: muon, lr: 0.0003, warmup: 0.1}
-  trainer: {max_steps: 200, val_check_interval: 200}
+  model: {optimizer: muon}
+  trainer: {max_steps: 2000}
 
 part/omniglot-muon:
   model: {optimizer: muon, lr: 0.005}
@@ -79,12 +74,12 @@ omniglot-maml:
 omniglot-fomaml:
   extends: [part/omniglot-any-ways]
   trainer: {max_steps: 3000, val_check_interval: 1000}
-omniglot-metasgd: {extends: [part/omniglot-after-maml]}
-omniglot-mamlpp: {extends: [part/omniglot-after-maml]}
-omniglot-anil: {extends: [part/omniglot-after-maml]}
-omniglot-protomaml: {extends: [part/omniglot-after-maml], model: {temperature: 16.0, inner_steps: 1, inner_lr: 0.005}}
-omniglot-metacurvature: {extends: [part/omniglot-after-maml]}
-omniglot-imaml: {extends: [part/omniglot-after-maml], model: {inner_steps: 3, regulariser: 5.0, solver_steps: 2}}
+omniglot-metasgd: {extends: [part/omniglot-short]}
+omniglot-mamlpp: {extends: [part/omniglot-short]}
+omniglot-anil: {extends: [part/omniglot-short]}
+omniglot-protomaml: {extends: [part/omniglot-short], model: {temperature: 16.0, inner_steps: 1, inner_lr: 0.005}}
+omniglot-metacurvature: {extends: [part/omniglot-short]}
+omniglot-imaml: {extends: [part/omniglot-short], model: {inner_steps: 3, regulariser: 5.0, solver_steps: 2}}
 omniglot-joint:
   extends: [part/omniglot-gradient]
   # Labels are shuffled for each episode, so training has nothing to learn, and a higher rate only does harm.
@@ -103,12 +98,9 @@ omniglot-boil:
   data: {train_queries: 3, tasks_per_step: 8, augment: true, val_episodes: 200}
   model: {inner_lr: 0.5, warmup: 0.02}
   trainer: {max_steps: 3000, val_check_interval: 1000}
-omniglot-metabaseline: {extends: [part/omniglot-after-protonet], model: {scale: 20.0}}
-omniglot-feat: {extends: [part/omniglot-after-protonet], model: {temperature: 16.0}}
-omniglot-relation:
-  extends: [part/omniglot-after-protonet]
-  model: {lr: 0.001}
-  trainer: {max_steps: 1000, val_check_interval: 1000}
+omniglot-metabaseline: {extends: [part/omniglot-embedding], model: {scale: 20.0}}
+omniglot-feat: {extends: [part/omniglot-embedding], model: {temperature: 16.0}}
+omniglot-relation: {extends: [part/omniglot-embedding]}
 omniglot-baselinepp:
   extends: [part/omniglot-muon]
   data: {supervised_batch: 128, augment: true}

@@ -1,30 +1,15 @@
 # Starting points for users' data. No benchmark stands behind these values: tune them on validation.
 data/folder:
+  extends: [part/recipe]
+  recipes: [model]
   data: {class_path: datamodules.ImageFolder, tasks_per_step: 4, val_episodes: 100}
-  model: {network: {class_path: fewshot.Conv4, filters: 32}, lr: 0.002, schedule: cosine}
   trainer: {max_steps: 1000, val_check_interval: 200}
 
-part/folder-gradient:
-  model: {network: {head_std: 0.0}, inner_lr: 0.05, inner_steps: 1, eval_inner_steps: 3}
-
-folder-maml: {extends: [part/folder-gradient]}
-folder-fomaml: {extends: [part/folder-gradient]}
-folder-joint: {extends: [part/folder-gradient]}
-folder-anil: {extends: [part/folder-gradient]}
-folder-metasgd: {extends: [part/folder-gradient], model: {eval_inner_steps: null}}
-folder-mamlpp: {extends: [part/folder-gradient], model: {inner_steps: 2, eval_inner_steps: null}}
-folder-lstm:
-  extends: [part/folder-gradient]
-  model: {inner_steps: 2, eval_inner_steps: null, hidden: 8, forget_bias: 6.0}
-folder-reptile:
-  data: {train_shots: 5, train_queries: 0}
-  model: {inner_optimizer: adam, inner_lr: 0.001, inner_batch: 10, eval_inner_steps: 20, lr: 1.0, schedule: linear}
-folder-protonet: {model: {temperature: 32.0}}
-folder-matching:
-folder-ridge: {model: {regulariser: 200.0}}
-folder-logistic: {model: {regulariser: 1.0}}
+# A user's classes may be few and small, so episodes keep the sizes that they are tested at.
+folder-reptile: {data: {train_shots: 5, train_queries: 0}}
 folder-simpleshot: {data: {supervised_batch: 32}}
-folder-incontext: {model: {lr: 0.001, warmup: 0.05, heads: 2}}
+folder-finetune: {data: {supervised_batch: 32}}
+folder-baselinepp: {data: {supervised_batch: 32}}
 
 data/table:
   data: {class_path: datamodules.Table, shots: 5, tasks_per_step: 8}

@@ -2,7 +2,7 @@
 method/maml: {about: "MAML, with second derivatives", model: {class_path: fewshot.MAML}}
 method/fomaml: {about: First-order MAML, model: {class_path: fewshot.FOMAML}}
 method/reptile: {about: Reptile, model: {class_path: fewshot.Reptile}}
-method/joint: {about: "Joint training, then fine-tuning (baseline)", model: {class_path: fewshot.Joint}}
+method/joint: {about: "One network for all tasks, then gradient steps (baseline)", model: {class_path: fewshot.Joint}}
 method/metasgd: {about: "Meta-SGD: a learned rate for each weight", model: {class_path: fewshot.MetaSGD}}
 method/anil: {about: "ANIL: only the head adapts", model: {class_path: fewshot.ANIL}}
 method/mamlpp: {about: "MAML++: per-step rates and a multi-step loss", model: {class_path: fewshot.MAMLPlusPlus}}
@@ -29,5 +29,11 @@ method/simpleshot:
   about: "Supervised training, then the nearest class mean (baseline)"
   model: {class_path: fewshot.SimpleShot}
   data: {supervised_batch: 64, tasks_per_step: 1}
+method/finetune:
+  classifies: true
+  about: "Supervised training, then a fresh linear head (baseline)"
+  model: {class_path: fewshot.Finetune}
+  data: {supervised_batch: 64, tasks_per_step: 1}
+method/unicorn: {classifies: true, about: "UNICORN-MAML: a head that starts from one vector", model: {class_path: fewshot.UnicornMAML}}
 method/rl2: {about: "RL²: a recurrent policy that learns as it plays", model: {class_path: fewshot.RL2}}
 method/mixed: {about: A mixed-effects model with learned features (regression), model: {class_path: fewshot.MixedEffects}}

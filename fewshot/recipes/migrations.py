@@ -22,6 +22,8 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
     3: {
         "Table": {"ignore": None, "keep": None},
         "Text": {"prompt": None},
+        "ImplicitMAML": {"damped": False},
+        "LaplacianShot": {"rectify": True},
         "FromGymnasium": {"max_environments": None, "repeatable": True},
     },
 }

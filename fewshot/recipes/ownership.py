@@ -25,6 +25,11 @@ def is_stock(module: nn.Module, packages: tuple[str, ...] = ("fewshot.", "torch.
     )
 
 
+def overrides(owner: object, *methods: str) -> bool:
+    """Whether any of these methods of an object is the user's own."""
+    return any(not getattr(getattr(owner, name), "__module__", "").startswith("fewshot.") for name in methods)
+
+
 def untraceable_parts(module: nn.Module) -> list[str]:
     """The names of the user's classes, functions and hooks in a module that are not declared safe to trace.
 

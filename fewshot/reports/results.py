@@ -8,11 +8,12 @@ from typing import Any
 
 from datamodules import InputError
 from fewshot.interfaces.metrics import STANDARD, UNCHECKED
-from fewshot.recipes.building import flatten
+from fewshot.recipes.building import flatten, own_class, with_defaults
 from fewshot.recipes.migrations import added_arguments, migrated, renamed_arguments
 
 RESULT_FORMAT = 3
 _FRACTIONS = {"accuracy", "f1", "miou"}
+_WITH_THEIR_OWN_HEAD = {"ProtoMAML", "UnicornMAML"}
 Result = dict[str, Any]
 
 
@@ -65,9 +66,19 @@ def _changes(result: Result) -> dict[str, Any]:
     trained = result["training"]["settings"]
     tested = {f"data.{key}": result[key] for key in ("ways", "shots", "queries", "sampling", "query_imbalance")}
     tested |= {f"data.{result['split']}_episodes": result["episodes"], "data.eval_seed": result["data"]["eval_seed"]}
-    tested = {key: value for key, value in tested.items() if key in trained or key == "data.query_imbalance"}
+    tested = {
+        key: x for key, x in tested.items() if x is not None and (key in trained or key == "data.query_imbalance")
+    }
     model = flatten(result["model"], "model")
-    tested |= model if model["model"] == trained.get("model") else {"model": result["method"]}
+    if model["model"] != trained.get("model"):  # Another method on the run's network starts from its own defaults.
+        usual = flatten(with_defaults({"class_path": model["model"]}), "model") if own_class(model["model"]) else {}
+        earlier = flatten(added_arguments(model["model"]), "model")
+        lent = {"model.network", "model.any_ways", "model.classes"}
+        model = {
+            key: x for key, x in model.items() if key not in lent and x not in (usual.get(key, x), earlier.get(key))
+        }
+        model["model"] = result["method"]
+    tested |= model
     return {option: value for option, value in tested.items() if value != trained.get(option)}
 
 
@@ -111,8 +122,11 @@ def file_hash(path: Path) -> str:
 
 
 def method_name(result: Result) -> str:
-    """Such as `MAML`, or `TIM on SimpleShot` where it was tested on another method's network."""
-    return " on ".join(filter(None, (result["method"], result["network_of"])))
+    """Such as `MAML`, `MAML with a cosine head`, or `TIM on SimpleShot`, whose network it was tested on."""
+    name = result["method"]
+    if result["model"].get("init_args", {}).get("any_ways") and name not in _WITH_THEIR_OWN_HEAD:
+        name += " with a cosine head"
+    return " on ".join(filter(None, (name, result["network_of"])))
 
 
 def task_name(result: Result) -> str:

@@ -44,7 +44,7 @@ class Protocol:
 
 
 def prepare(run: StoredRun, settings: Config, split: Split, typed: Collection[str]) -> Protocol:
-    """`typed` has the dotted names of the options that the user gave."""
+    """Build and check the learner and data of one evaluation. `typed` names the options that the user gave."""
     arguments, trained = (part["model"].get("init_args", {}) for part in (settings, run.settings))
     if "model.inner_steps" in typed and "model.eval_inner_steps" not in typed and "eval_inner_steps" in trained:
         # Nothing trains here, so it can only mean the steps of this evaluation.

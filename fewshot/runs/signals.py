@@ -28,7 +28,7 @@ class Interrupted(Exception):
 
 
 class StopRequest:
-    """A handler must not save: it may run in mid-step, while a task's weights stand in for the real ones."""
+    """The signals received. A handler only notes one, since it may run while a task's weights are swapped in."""
 
     def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
         self.received: set[int] = set()

@@ -76,7 +76,7 @@ class Report:
         rows, logits = self.fitted.held_out
         self._held_out = list(zip(rows.tolist(), self.fitted.y.cpu()[rows].tolist(), logits.softmax(1), strict=True))
         self.support = Confusion(Counter((self.classes[y], self.classes[p.argmax()]) for _, y, p in self._held_out))
-        self.queries, self.count, self.rejected, self.strangers, self.examples = Confusion(), 0, 0, 0, 0
+        self.queries, self.count, self.rejected, self.outsiders, self.examples = Confusion(), 0, 0, 0, 0
         members = self.fitted.members
         self._least, self.unfamiliar = members.min().item() if len(members) >= _FEWEST_MEMBERS else -math.inf, 0
         self._doubtful: list[tuple[float, int, Labelled]] = []
@@ -88,7 +88,7 @@ class Report:
             self.examples += 1
         elif given:
             true = self._known.get(given) or self._known.get(category(given), _NONE)
-            self.strangers += true == _NONE
+            self.outsiders += true == _NONE
             if true or self.classifier.reject:
                 self.queries.counts[true, answer.label] += 1
         keep = heapq.heappush if len(self._doubtful) < _CARDS else heapq.heappushpop
@@ -114,9 +114,9 @@ class Report:
             )
         if self.examples:
             lines.append(f"{self.examples:,} queries are also examples, and were not scored.")
-        if self.strangers:
+        if self.outsiders:
             scored = "are right if rejected" if self.classifier.reject else "were not scored"
-            lines.append(f"{self.strangers:,} queries have a label that is none of the classes, and {scored}.")
+            lines.append(f"{self.outsiders:,} queries have a label that is none of the classes, and {scored}.")
         return lines
 
     def suspects(self) -> list[Card]:

@@ -34,6 +34,7 @@ class EpisodeFit(Fit):
     def sums(self, batch: Batch | MixedBatch) -> tuple[Sums, list[Tensor]]:
         for group in batch.groups:
             group.drawn = group.episodes.to(*self.learner.placement)
+        # A `MetaGradient` runs the learner's `training_outcome` for each task, and differentiates it.
         if self.gradient is None or self.gradient.outdated:
             self.gradient = self._choose(batch.groups[0], batch.variety)
         return self.gradient(batch), self.gradient.weights

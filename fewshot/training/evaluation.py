@@ -46,11 +46,13 @@ class Evaluator:
         self._has_steps = "adapt_steps" in vars(newest)
         self.transductive: bool | None = None
         self._features: EmbeddedItems | None = None
+        self._objective: str | None = None
         self._steps: list[int] = []
         self._rows: dict[int, dict[str, list[float]]] = {}
 
     def score(self, batch: Batch | MixedBatch) -> None:
         for group in filter(len, batch.groups):
+            self._objective = group.objective
             curves = {name: table.tolist() for name, table in self._map(self._curve, group).items()}
             self._rows |= {index: {n: t[i] for n, t in curves.items()} for i, index in enumerate(group.indices)}
 
@@ -67,7 +69,8 @@ class Evaluator:
         """Every process's scores together. All processes must call this."""
         if self.fit:
             self.fit.validation_plan = self.plan
-        return Scores.gather(self._steps, self._rows).pooled(self.learner.pooled_metrics)
+        with running(self.learner.placement[0], objective=self._objective):
+            return Scores.gather(self._steps, self._rows).pooled(self.learner.pooled_metrics)
 
     def _map(self, task: Callable[[Any, Episode], Any], batch: Batch) -> Any:
         learner = self.learner
@@ -104,7 +107,10 @@ class Evaluator:
             predictions = predict(episode.query_x)
             sums = self.learner.statistics(predictions, episode.query_y)
             metrics = self.learner.query_outcome(predictions, episode.query_y).metrics
-            return {**metrics, **{STATISTIC + name: value for name, value in sums.items()}}
+            return {
+                **metrics,
+                **{STATISTIC + name: torch.as_tensor(value, device=predictions.device) for name, value in sums.items()},
+            }
 
         rows = {}
         for step, predict in enumerate(predictors):

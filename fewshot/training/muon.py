@@ -13,7 +13,7 @@ _ADAM_SIZE = 0.2
 
 
 class Muon(torch.optim.AdamW):
-    """`torch.optim.Muon` takes only matrices, and works in bfloat16, which most CPUs emulate."""
+    """Muon for convolution filters. torch's own takes only matrices, and works in bfloat16, which most CPUs emulate."""
 
     def __init__(self, params: Iterable[Any], filters: Iterable[Tensor], **options: Any) -> None:
         super().__init__(params, **options)

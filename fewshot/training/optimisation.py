@@ -25,7 +25,7 @@ _SCHEDULES = ("constant", "linear", "cosine", "halving")
 
 @dataclass(frozen=True)
 class OuterLoop:
-    """A built-in schedule is a function of the step and the run's length alone, so it has no state."""
+    """The outer optimiser and its schedule. A built-in schedule follows from the step and the run's length alone."""
 
     optimizer: Choice
     weight_decay: float

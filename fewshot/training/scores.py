@@ -59,16 +59,17 @@ class Scores:
         sums = {name.removeprefix(STATISTIC): x for name, x in self.values.items() if name.startswith(STATISTIC)}
         values = {name: x for name, x in self.values.items() if not name.startswith(STATISTIC)}
         totals, count = {name: x.sum(0) for name, x in sums.items()}, len(values["loss"])
-        whole = (
-            [metrics_of({name: x[i] for name, x in totals.items()}) for i in range(len(self.steps))] if sums else [{}]
-        )
-        rests = [
-            metrics_of({n: totals[n][-1] - x[i, -1] for n, x in sums.items()}) for i in range(count if sums else 0)
-        ]
-        for name in whole[0]:
-            values[name] = torch.tensor([float(step[name]) for step in whole], dtype=torch.float64).repeat(count, 1)
-            left_out = torch.tensor([float(rest[name]) for rest in rests], dtype=torch.float64).nan_to_num()
-            values[name][:, -1] += (count - 1) * (left_out.mean() - left_out)
+        for step in range(len(self.steps) if sums else 0):
+            whole = metrics_of({name: total[step] for name, total in totals.items()})
+            rests = [
+                metrics_of({name: totals[name][step] - x[i, step] for name, x in sums.items()}) for i in range(count)
+            ]
+            for name, score in whole.items():
+                left_out = torch.tensor([float(rest[name]) for rest in rests], dtype=torch.float64)
+                # Where the score has no value without some episode, the others alone give its interval.
+                pseudo = ((count - 1) * (left_out.nanmean() - left_out)).nan_to_num()
+                values.setdefault(name, torch.zeros_like(values["loss"], dtype=torch.float64))
+                values[name][:, step] = float(score) + pseudo
         return Scores(self.steps, values)
 
     def scalars(self) -> dict[str, float]:

@@ -73,7 +73,7 @@ class Fit:
 
     @property
     def _searching(self) -> bool:
-        """Lightning's search for a learning rate diverges on purpose."""
+        """Whether Lightning is searching for a learning rate, which diverges on purpose."""
         callbacks: Any = getattr(self.learner.trainer, "callbacks", ())
         return any(type(callback).__module__.endswith("tuner.lr_finder") for callback in callbacks)
 

@@ -79,7 +79,7 @@ def curves(preset: str, steps: int, precision: str, root: str | None) -> dict[st
     """Our query loss and the twin's, as means over each window of steps."""
     options = f"--preset {preset} --trainer.max_steps {steps} --trainer.log_every_n_steps {WINDOW}"
     options += " --trainer.limit_val_batches 0 --data.train_queries 3 --trainer.callbacks+ __main__.Twin"
-    options += f" --trainer.precision {precision} --pretrain null"
+    options += f" --trainer.precision {precision}"
     if preset.rpartition("-")[2] in ("maml", "fomaml", "reptile"):
         options += " --model.normalisation transductive"  # As the peers are.
         options += f" {FIXED_HEAD}" if preset.startswith("omniglot") else " --model.any_ways false --data.train_ways 5"

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import datamodules
 import fewshot
 from datamodules import Episode
 from scripts.benchmarks.peers import stock_network
@@ -33,11 +32,11 @@ def _adapted(maml: Any, episode: Episode, steps: int) -> Tensor:
 
 
 def learn2learn_example(data: Any) -> Iterator[Scorer]:
-    """The settings of its `maml_omniglot.py` and `maml_miniimagenet.py`, at one shot. They are transductive."""
+    """The settings of its `maml_omniglot.py`, at one shot. It is transductive."""
     from learn2learn.algorithms import MAML
-    from learn2learn.vision.models import MiniImagenetCNN, OmniglotFC
+    from learn2learn.vision.models import OmniglotFC
 
-    network = OmniglotFC(28**2, 5) if isinstance(data, datamodules.Omniglot) else MiniImagenetCNN(5)
+    network = OmniglotFC(28**2, 5)
     data = type(data)(data.root, augment=False, tasks_per_step=32, train_queries=1)
     maml = MAML(network, lr=0.5)
     optimizer = torch.optim.Adam(maml.parameters(), 0.003)
@@ -90,31 +89,19 @@ def _logits(learner: Any, body: nn.Module, episode: Episode) -> Tensor:
     return clone(torch.cat([x, query_x]), len(y))[len(y) :]
 
 
-def with_our_recipe(stages: list[tuple[Any, Any, int]], bfloat16: bool = False) -> Iterator[Scorer]:
-    """Our learners' networks, data, optimisers and schedules, in stock layers. A supervised stage is a plain loop."""
-    before: nn.Module | None = None
-    for learner, data, steps in stages:
-        body, second_order = stock_network(learner.network), getattr(learner, "second_order", False)
-        body.to(memory_format=torch.contiguous_format if second_order else torch.channels_last)
-        if before:
-            body.load_state_dict(before.state_dict())
-        weights = [
-            *body.train(not before).parameters(),
-            *(learner.classifier.parameters() if learner.supervised else ()),
-        ]
-        optimizer = learner.outer_loop.build(weights, learner.lr, [w for w in weights if w.ndim > 1])
-        for step in range(steps):
-            for group in optimizer.param_groups:
-                group["lr"] = learner.lr * learner.outer_loop.factor(step, steps)
-            optimizer.zero_grad()
-            for episode in _episodes(data, step):
-                with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-                    if learner.supervised:
-                        logits = learner.classifier(F.dropout(body(episode.support_x), learner.dropout))
-                    else:
-                        logits = _logits(learner, body, episode)
-                labels = episode.support_y if learner.supervised else episode.query_y
-                (F.cross_entropy(logits.float(), labels) / data.tasks_per_step).backward()
-            optimizer.step()
-            yield lambda episode, body=body, learner=learner: _logits(learner, copy.deepcopy(body).eval(), episode)
-        before = body
+def with_our_recipe(learner: Any, data: Any, steps: int, bfloat16: bool = False) -> Iterator[Scorer]:
+    """Our learner's network, data, optimiser and schedule, in stock layers."""
+    body, second_order = stock_network(learner.network), getattr(learner, "second_order", False)
+    body.to(memory_format=torch.contiguous_format if second_order else torch.channels_last)
+    weights = list(body.train().parameters())
+    optimizer = learner.outer_loop.build(weights, learner.lr, [w for w in weights if w.ndim > 1])
+    for step in range(steps):
+        for group in optimizer.param_groups:
+            group["lr"] = learner.lr * learner.outer_loop.factor(step, steps)
+        optimizer.zero_grad()
+        for episode in _episodes(data, step):
+            with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+                logits = _logits(learner, body, episode)
+            (F.cross_entropy(logits.float(), episode.query_y) / data.tasks_per_step).backward()
+        optimizer.step()
+        yield lambda episode: _logits(learner, copy.deepcopy(body).eval(), episode)

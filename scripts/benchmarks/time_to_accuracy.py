@@ -28,9 +28,6 @@ class Race(NamedTuple):
 
 RACES = {
     "omniglot-maml": Race(0.95, "--data.tasks_per_step 1 --trainer.max_steps 95", "learn2learn", "learn2learn_example"),
-    "mini-imagenet-maml": Race(
-        0.45, "--pretrain_steps 1500 --trainer.max_steps 5", "learn2learn", "learn2learn_example"
-    ),
     "omniglot-protonet": Race(0.97, "--trainer.max_steps 160", "easyfsl.methods", "easyfsl_by_the_paper"),
 }
 WHO = "ours", "our-recipe", "own-recipe"
@@ -57,14 +54,13 @@ def _fit_options(name: str, options: Any) -> list[str]:
     return ["--preset", name, *where, *precision, *RACES[name].options.split(), "--trainer.limit_val_batches", "0"]
 
 
-def _stages(name: str, options: Any) -> list[tuple[Any, Any, int]]:
-    """The untrained learner, the data and the length of each stage that `ours` ran."""
+def _untrained(name: str, options: Any) -> tuple[Any, Any, int]:
+    """The learner, the data and the length of the run that `ours` made."""
     from fewshot.recipes.building import build
     from fewshot.runs.folder import RunFolder
 
-    last = RunFolder(options.runs / name).read_config()
-    first = [RunFolder(path).read_config() for path in options.runs.glob(f"{last['pretrain']}-*")]
-    return [(build(c["model"]), build(c["data"]), c["trainer"]["max_steps"]) for c in [*first, last]]
+    config = RunFolder(options.runs / name).read_config()
+    return build(config["model"]), build(config["data"]), config["trainer"]["max_steps"]
 
 
 def peer(name: str, own_recipe: bool, options: Any) -> dict[str, float]:
@@ -77,14 +73,16 @@ def peer(name: str, own_recipe: bool, options: Any) -> dict[str, float]:
     from scripts.benchmarks import racers
 
     torch.manual_seed(0)
-    stages = _stages(name, options)
-    data, unpaid, due = stages[-1][1], now() - started, 10.0
+    learner, data, steps = _untrained(name, options)
+    unpaid, due = now() - started, 10.0
     training = (
-        getattr(racers, race.own_recipe)(data) if own_recipe else racers.with_our_recipe(stages, not options.float32)
+        getattr(racers, race.own_recipe)(data)
+        if own_recipe
+        else racers.with_our_recipe(learner, data, steps, not options.float32)
     )
     for step, score in enumerate(training, 1):
         seconds = now() - unpaid
-        if seconds >= due if own_recipe else step == sum(steps for *_, steps in stages):
+        if seconds >= due if own_recipe else step == steps:
             episodes = (data.episode("val", index) for index in range(EPISODES))
             accuracy = sum((score(e).argmax(1) == e.query_y).float().mean().item() for e in episodes) / EPISODES
             unpaid, due = now() - seconds, min(options.limit, 1.1 * seconds)
@@ -97,7 +95,7 @@ def peer(name: str, own_recipe: bool, options: Any) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"Any of: {', '.join(RACES)}. Default: all.")
-    parser.add_argument("--root", help="A folder with omniglot/ and mini-imagenet/.")
+    parser.add_argument("--root", help="A folder with omniglot/.")
     parser.add_argument("--limit", type=float, default=3600, help="Seconds after which a peer gives up.")
     parser.add_argument("--float32", action="store_true", help="For a CPU without bfloat16 instructions.")
     parser.add_argument("--runs", type=Path, help=argparse.SUPPRESS)
@@ -128,7 +126,7 @@ def main() -> None:
                 ]
                 output = subprocess.check_output(line, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
                 seconds, steps, accuracy = found[who] = [*json.loads(output.splitlines()[-1]).values()]
-                short = "over " * (accuracy < RACES[name].target)
+                short = "over " if accuracy < RACES[name].target else ""
                 ratio = f"{short}{seconds / found['ours'][0]:.1f}"
                 print(f"| {name} | {who} | {seconds:.0f} | {steps} | {100 * accuracy:.1f} | {ratio} |", flush=True)
 

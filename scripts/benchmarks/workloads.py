@@ -18,7 +18,7 @@ FIXED_HEAD = (
     "--model.weight_decay 0 --model.warmup 0"
 )
 _PLAIN = "--trainer.limit_val_batches", "0", "--trainer.precision", "32-true"
-FROM_SCRATCH = "--pretrain null --model.network.window 1 --model.network.square_root false --trainer.max_steps 3000"
+_WHOLE_MAP = "--model.network.window 1 --model.weight_decay 0 --trainer.max_steps 3000"
 WORKLOADS = {
     "sinusoid-maml": Workload(
         f"{_MAML} --data.tasks_per_step 25 --data.train_queries 10 --model.inner_steps 1",
@@ -33,7 +33,7 @@ WORKLOADS = {
     ),
     "mini-imagenet-maml": Workload(
         f"{_MAML} {_CONVOLUTIONAL} --data.tasks_per_step 4 --data.train_queries 15 --data.augment false "
-        f"--model.inner_steps 5 --model.inner_lr 0.01 {FROM_SCRATCH} --model.any_ways false "
+        f"--model.inner_steps 5 --model.inner_lr 0.01 {_WHOLE_MAP} "
         "--model.network.filters 32 --data.train_ways 5 --data.train_shots 1",
         ("learn2learn", "vmap"),
         1,
@@ -46,7 +46,7 @@ WORKLOADS = {
     ),
     "mini-imagenet-protonet": Workload(
         "--data.train_ways 20 --data.train_shots 1 --data.train_queries 15 --data.augment false --model.optimizer adam "
-        f"{FROM_SCRATCH} --model.unit_length false --model.temperature 32",
+        f"{_WHOLE_MAP} --model.network.filters 64 --model.temperature 32",
         ("EasyFSL",),
         1,
     ),

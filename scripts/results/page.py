@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from results.rows import HEAD_ONLY, IMBALANCED, PUBLISHED, ROWS, Row, Size
 
 from fewshot.reports.figures import COLOURS
-from fewshot.reports.results import Result, read_result
+from fewshot.reports.results import Result, method_name, read_result
 from fewshot.reports.tabulate import markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS, PAGE = DOCS / "results", DOCS / "results.md"
-TITLES = {"omniglot": "Omniglot", "mini-imagenet": "Mini-ImageNet"}
+TITLES = {"cifarfs": "CIFAR-FS", "omniglot": "Omniglot"}
 _MARKS = {True: " T", False: "", None: " ?"}
 _SIZES: tuple[Size, ...] = (5, 1), (5, 5), (20, 1)
 
@@ -28,16 +28,18 @@ def _accuracy(result: Result | None) -> str:
     return f"{100 * result['accuracy']['mean']:.2f} ± {100 * result['accuracy']['ci95']:.2f}" if result else ""
 
 
-def _minutes(result: Result) -> tuple[float, float]:
-    """Of its pre-training, and of the run itself."""
-    training = result["training"]
-    return (training["pretraining"] or {}).get("seconds", 0) / 60, training["seconds"] / 60
+def _accuracy_of_seeds(row: Row, size: Size) -> str:
+    results = [result for seed in range(row.seeds) if (result := _result(row, size, seed))]
+    if len(results) < 2:
+        return _accuracy(results[0] if results else None)
+    means = [100 * result["accuracy"]["mean"] for result in results]
+    return f"{statistics.mean(means):.2f} ({min(means):.1f} to {max(means):.1f})"
 
 
 def _time(result: Result) -> str:
-    (before, own), hardware = _minutes(result), result["training"]["hardware"]
+    hardware = result["training"]["hardware"]
     where = " and ".join(name for name, sign in (("CPU", "thread"), ("GPU", "×")) if sign in hardware)
-    return f"{before:.0f} + " * bool(before) + f"{own:.1f}" + f" ({where})" * (where != "CPU")
+    return f"{result['training']['seconds'] / 60:.1f}" + ("" if where == "CPU" else f" ({where})")
 
 
 def _classification(chosen: Callable[[Row], object], sizes: tuple[Size, ...], beside: bool = True) -> str:
@@ -52,11 +54,13 @@ def _classification(chosen: Callable[[Row], object], sizes: tuple[Size, ...], be
             " / ".join(f"{100 * head['accuracy']['mean']:.2f}" for head in heads if head),
             " / ".join(figures) + _MARKS[paper.transductive] if paper else "",
         ]
-        name = row.preset + " †" * bool(row.test_options) + _MARKS[first["transductive"]]
-        accuracies = (_accuracy(_result(row, size)) for size in sizes)
-        lines.append([name, *accuracies, *others * beside, f"{first['training']['steps']:,}", _time(first)])
-    header = [f"{ways}-way {shots}-shot" for ways, shots in sizes] + ["Head alone", "Published"] * beside
-    return markdown(["Preset", *header, "Steps", "Minutes"], lines)
+        name = method_name(first | {"network_of": None}) + (" †" if row.test_options else "")
+        preset = row.name if row.head else row.preset
+        accuracies = (_accuracy_of_seeds(row, size) for size in sizes)
+        cost = f"{first['training']['steps']:,}", _time(first)
+        lines.append([name + _MARKS[first["transductive"]], preset, *accuracies, *(others if beside else ()), *cost])
+    header = [f"{ways}-way {shots}-shot" for ways, shots in sizes] + (["Head alone", "Published"] if beside else [])
+    return markdown(["Method", "Preset", *header, "Steps", "Minutes"], lines)
 
 
 def _transductive() -> str:
@@ -94,11 +98,16 @@ def _reinforcement() -> str:
     return markdown(["Preset", "Return, by seed", "After 0, 1, … steps", "Tasks", "Minutes"], lines)
 
 
+def _is_transductive_head(row: Row) -> bool:
+    return bool(row.head) and row.variant == IMBALANCED
+
+
 def page() -> str:
     """The page as it stands, with each of its tables made anew."""
     tables = {
+        "cifarfs": _classification(lambda row: row.data == "cifarfs" and not _is_transductive_head(row), _SIZES[:2]),
         "omniglot": _classification(lambda row: row.data == "omniglot" and not row.paper, _SIZES),
-        "mini-imagenet": _classification(lambda row: row.data == "mini-imagenet" and not row.head, _SIZES[:2]),
+        "mini-imagenet": _classification(lambda row: row.data == "mini-imagenet", _SIZES[:2]),
         "papers": _classification(lambda row: row.paper, _SIZES[:1]),
         "transductive": _transductive(),
         "subspace": _classification(lambda row: row.data == "subspace", _SIZES[:2], beside=False),
@@ -110,19 +119,18 @@ def page() -> str:
 
 
 def accuracy_against_time() -> Figure:
-    """Each preset's accuracy, and its minutes: grey for a stage, and orange on a GPU."""
-    figure = Figure(figsize=(12, 5.6), layout="constrained")
+    """Each preset's accuracy, and its minutes, which are orange on a GPU."""
+    figure = Figure(figsize=(12, 4), layout="constrained")
     for half, (data, title) in zip(figure.subfigures(1, len(TITLES)), TITLES.items(), strict=True):
-        rows = (row for row in ROWS.values() if row.data == data and not (row.paper or row.head))
+        rows = (row for row in ROWS.values() if row.data == data and not (row.paper or _is_transductive_head(row)))
         found = [(row, result) for row in rows if (result := _result(row, (5, 1))) and row.name != "omniglot-joint"]
         found.sort(key=lambda pair: pair[1]["accuracy"]["mean"])
         accuracy, time = half.subplots(1, 2, sharey=True, width_ratios=(3, 2))
         for y, (_, result) in enumerate(found):
-            (mean, half_width), (before, own) = result["accuracy"].values(), _minutes(result)
+            mean, half_width = result["accuracy"].values()
             accuracy.errorbar(100 * mean, y, xerr=100 * half_width, fmt="o", color=COLOURS[0], markersize=4)
             on_gpu = "×" in result["training"]["hardware"]
-            time.barh(y, before, color="0.8")
-            time.barh(y, own, left=before, color=COLOURS[on_gpu])
+            time.barh(y, result["training"]["seconds"] / 60, color=COLOURS[on_gpu])
         accuracy.set_yticks(range(len(found)), [row.method for row, _ in found])
         accuracy.set(title=title, xlabel="5-way 1-shot test accuracy (%)")
         accuracy.grid(alpha=0.3)

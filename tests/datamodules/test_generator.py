@@ -32,6 +32,12 @@ def test_an_episode_is_one_task_and_follows_from_its_split_and_index():
     assert len(slopes) == 15
 
 
+def test_a_sorted_grid_is_split_at_random():
+    grid = type("Grid", (TaskGenerator,), {"generate": lambda self, rng, n: (np.arange(n * 1.0)[::-1, None],) * 2})
+    x, _, queries, _ = grid(shots=10, queries=10).episode("train", 0)
+    assert x.min() < queries.max() and queries.min() < x.max()
+
+
 def test_with_ways_each_call_is_a_class():
     x, y, queries, targets = Blobs(ways=4, shots=2, queries=3).episode("train", 0)
     assert y.bincount().tolist() == [2] * 4 and targets.bincount().tolist() == [3] * 4

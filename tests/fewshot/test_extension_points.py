@@ -160,6 +160,69 @@ class DetachedCritic(LearnedLoss):
         return (scale * (predict(support_x) - support_y).square()).mean()
 
 
+class WithConstants(DetachedUpdate):
+    def inner_loss(self, predict, support_x, support_y, weights):
+        penalty = predict(torch.linspace(-1, 1, 4)[:, None]).square().mean()
+        return super().inner_loss(predict, support_x, support_y, weights) + penalty
+
+
+def test_a_hooks_own_constants_do_not_switch_the_check_off():
+    with pytest.raises(InputError, match="exact_gradient = False"):
+        trainer(1).fit(WithConstants(smooth()), sines())
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("inner_loss", "message"),
+    [
+        (lambda self, predict, x, y, _: (predict(x).detach() - y).square().mean(), "change nothing"),
+        (lambda self, predict, x, y, _: self.critic(self.network(x) - y).square().mean(), "change nothing"),
+        (lambda self, predict, x, y, _: (predict(x) - y).square(), "one number"),
+    ],
+)
+def test_an_inner_loss_that_cannot_be_descended_is_refused(inner_loss, message):
+    with pytest.raises(InputError, match=message):
+        trainer(1).fit(type("Mine", (LearnedLoss,), {"inner_loss": inner_loss})(smooth()), sines())
+
+
+def test_a_learned_loss_may_start_at_zero():
+    learner = LearnedLoss(smooth())
+    learner.inner_loss = lambda predict, x, y, _: learner.critic(predict(x) - y).mean()
+    nn.init.zeros_(learner.critic[2].weight)
+    trainer(1).fit(learner, sines())
+    assert learner.critic[2].weight.any()
+
+
+@pytest.mark.parametrize("base", [fewshot.FOMAML, fewshot.Reptile])
+def test_a_first_order_method_refuses_what_it_could_never_train(base):
+    learner = type("Mine", (base,), {"inner_loss": LearnedLoss.inner_loss})(smooth())
+    learner.critic = nn.Linear(1, 1)
+    with pytest.raises(InputError, match="weight would never be trained"):
+        trainer(1).fit(learner, sines())
+    with pytest.raises(InputError, match="no parameter is among them"):
+        trainer(1).fit(fewshot.Reptile(WithContext(), adapted=["context"]), sines())
+
+
+class OwnHead(fewshot.MAML):
+    def __init__(self, network, **kwargs):
+        super().__init__(network, any_ways=True, head_scale=0.3, inner_lr=0.1, **kwargs)
+        self.scale = nn.Parameter(torch.tensor(1.5))
+
+    def first_head(self, support_x, support_y):
+        return fewshot.class_means(self.conditioned(support_x).support_output, support_y)
+
+    def under_head(self, body, weight):
+        return super().under_head(body, self.scale * weight)
+
+
+def test_a_head_of_the_users_moves_the_body_at_once_and_may_have_parameters():
+    network = fewshot.MLP(40, hidden=[5], activation="tanh")
+    episode = double(datamodules.Subspace(queries=2).episode("val", 0))
+    weights = OwnHead(network).double().adapt(*episode[:2]).weights
+    assert all((weights[name] != weight).any() for name, weight in network.named_parameters())
+    assert_matches_finite_differences(OwnHead(network, inner_steps=9).double(), episode)
+
+
 @pytest.mark.parametrize("method", [Forgetful, DetachedUpdate, DetachedCritic])
 def test_a_lost_gradient_in_any_hook_stops_the_first_step_unless_it_is_declared(method):
     with pytest.raises(InputError, match="exact_gradient = False"):
@@ -172,7 +235,7 @@ def test_a_lost_gradient_in_any_hook_stops_the_first_step_unless_it_is_declared(
 class Calibrated(fewshot.ProtoNet):
     def statistics(self, predictions, targets):
         confidence, predicted = predictions.softmax(1).max(1)
-        return {"gap": (confidence - (predicted == targets).to(confidence)).sum(), "count": confidence.pow(0).sum()}
+        return {"gap": (confidence - (predicted == targets).to(confidence)).sum(), "count": len(targets)}
 
     def pooled_metrics(self, totals):
         return {"bias": totals["gap"].abs() / totals["count"]}
@@ -240,8 +303,8 @@ def test_only_a_class_with_code_of_its_own_must_declare_that_it_can_be_traced(me
 
 @pytest.mark.parametrize("traceable", [False, True])
 def test_a_declared_class_is_traced_and_the_plan_says_when_another_could_be(traceable, monkeypatch, capsys):
-    for module in ("execution.choice", "cli.progress"):
-        monkeypatch.setattr(f"fewshot.{module}.SHORTEST_TRACED_RUN", 1)
+    monkeypatch.setattr("fewshot.execution.choice.SHORTEST_TRACED_RUN", 1)
+    monkeypatch.setattr("fewshot.cli.progress._REPAYS_A_TRACE", 1)
     monkeypatch.setattr("fewshot.execution.choice.propose_mode", lambda *_, **__: "traced")
     method = type("Mine", (fewshot.MAML,), {"inner_loss": Unlabelled.inner_loss, "traceable": traceable})
     trainer(2, callbacks=[Announcer()]).fit(learner := method(smooth()), sines())

@@ -13,6 +13,8 @@ class AlphaTIM(TIM):
 
         H(p) = (1 − Σ p_k^α) / (α − 1)
 
+    The authors raise α with the shots, to 7 at five. Here it is one setting.
+
     Veilleux, Boudiaf, Piantanida and Ben Ayed, "Realistic Evaluation of Transductive Few-Shot Learning", 2021.
 
     Example:

@@ -17,6 +17,8 @@ class BDCSPN(TransductiveLearner):
         c′_k = mean of the support examples and queries of class k, weighted by exp(ε·cos(x, c_k))
         logit_k(x) = cos(x, c′_k) / τ
 
+    The shift assumes that the classes have equal shares of the queries. The authors' ε is 10.
+
     Liu, Song and Qin, "Prototype Rectification for Few-Shot Learning", 2020.
 
     Example:

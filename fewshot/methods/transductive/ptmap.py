@@ -55,9 +55,9 @@ class PTMAP(TransductiveLearner):
         require_at_most(MAX_STEPS, steps=steps, scalings=scalings)
         self.power, self.sharpness, self.steps, self.head_lr, self.scalings = power, sharpness, steps, head_lr, scalings
 
-    def prepared(self, features: Tensor) -> Tensor:
+    def prepared(self, features: Tensor, examples: int) -> Tensor:
         powers = features.abs().pow(self.power).copysign(features)
-        return super().prepared(F.normalize(powers) if self.centre else powers)
+        return super().prepared(F.normalize(powers) if self.centre else powers, examples)
 
     def label(self, support: Tensor, support_y: Tensor, queries: Tensor) -> Tensor:
         # Each mean is a mixture of the examples, so their inner products are all that the steps need.

@@ -20,6 +20,8 @@ class TIM(TransductiveLearner):
 
     H is the entropy. Its last term assumes that the classes have equal shares of the queries.
 
+    The defaults suit a Conv4's features. Veilleux et al. weigh the three terms equally.
+
     Boudiaf, Ziko, Rony, Dolz, Piantanida and Ben Ayed, "Transductive Information Maximization", 2020.
 
     Example:

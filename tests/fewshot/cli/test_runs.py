@@ -271,8 +271,9 @@ def faults(monkeypatch):
     return found
 
 
+# FC100's presets differ from CIFAR-FS's only in their classes.
 @pytest.mark.filterwarnings("ignore:The .* split in .* images, not")
-@pytest.mark.parametrize("name", presets.names())
+@pytest.mark.parametrize("name", [x for x in presets.names() if x == "fc100-maml" or not x.startswith("fc100")])
 def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, cifar, photos, table, tiny_bert, faults):
     """With fewer tasks, examples and filters, which the made-up data and the time allow."""
     settings = presets.settings(name)
@@ -296,8 +297,6 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, cifar, ph
         options += [f"--data.root {root}", few]
     if model["network"] and model["network"]["class_path"] == "fewshot.Conv4":
         options.append("--model.network.filters 4")
-    if settings.get("pretrain"):  # A stage keeps its own episode sizes, which this data cannot fill.
-        options.append("--pretrain null --model.keep_statistics false")
     assert cli(f"fit --preset {name} --run_dir run {' '.join(options)}") == 0
     assert stored("run")["global_step"] == 1
     assert fewshot.load("run").transductive == ("transductive" in presets.about(name).split()[-1])

@@ -1,8 +1,10 @@
 """Heads against EasyFSL's, on the same features."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.testing import assert_close
 
@@ -43,8 +45,21 @@ def test_bdcspn(episode, easy):
 
 
 def test_laplacianshot(episode, easy):
-    found = ours(fewshot.LaplacianShot(RAW, centre=False, neighbours=2, strength=0.7, steps=3), episode)
+    found = ours(fewshot.LaplacianShot(RAW, centre=False, neighbours=2, strength=0.7, steps=3, rectify=True), episode)
     assert_close(found.softmax(1), theirs(easy.LaplacianShot(knn=3, inference_steps=3), episode))
+
+
+def test_laplacianshot_gains_on_skewed_queries_of_real_digits():
+    pixels, digits = map(torch.tensor, load_digits(return_X_y=True))
+    random, correct = np.random.default_rng(0), np.zeros(2)
+    for _ in range(60):
+        rows = [random.permutation(np.flatnonzero(digits == k)) for k in random.choice(10, 5, replace=False)]
+        counts = random.multinomial(75, random.dirichlet([0.3] * 5))
+        support = pixels[np.concatenate([own[:5] for own in rows])], torch.arange(5).repeat_interleave(5)
+        queries = pixels[np.concatenate([own[5 : 5 + n] for own, n in zip(rows, counts, strict=True)])]
+        for i, head in enumerate((fewshot.LaplacianShot(RAW), fewshot.ProtoNet(RAW))):
+            correct[i] += (head.adapt(*support)(queries).argmax(1).numpy() == np.repeat(range(5), counts)).sum()
+    assert correct[0] > correct[1] > 0.85 * 60 * 75
 
 
 def test_tim(episode, easy):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import datamodules
 import fewshot
 from datamodules import Episode
-from tests.helpers import assert_matches_finite_differences, conv, double, flat, meta_gradient
+from tests.helpers import SHAPE, Patterns, assert_matches_finite_differences, conv, double, flat, meta_gradient, trainer
 
 
 def smooth(outputs=None):
@@ -70,6 +70,66 @@ def test_feats_second_loss_attends_within_each_class(episode):
     assert_close(learner.meta_loss(episode).loss, first + 0.3 * second)
 
 
+def test_imamls_damped_solver_is_the_authors():
+    network, episode = nn.Linear(1, 1).double(), double(datamodules.Sinusoid().episode("val", 0))
+    learner = fewshot.ImplicitMAML(network, regulariser=1.5, inner_steps=3, solver_steps=2)
+    found = flat(learner.adapt(*episode[:2]).weights.values())
+    x, queries = (F.pad(part, (0, 1), value=1.0) for part in episode[::2])
+    hessian, gradient = 2 * x.T @ x / len(x), 2 * queries.T @ (queries @ found - episode.query_y[:, 0]) / len(queries)
+    assert_close(meta_gradient(learner, episode), torch.linalg.solve(2 * torch.eye(2) + hessian / 11.5, gradient))
+
+
+def test_unicorn_starts_every_row_from_one_vector_which_gets_their_summed_gradient(episode):
+    x, y, queries, labels = episode
+    learner = fewshot.UnicornMAML(smooth(), inner_steps=3, inner_lr=0.3).double()
+    nn.init.normal_(learner.row)
+    model = nn.Sequential(copy.deepcopy(learner.network), head := nn.Linear(6, 3))
+    head.weight.data, head.bias.data = learner.row.data[:-1].repeat(3, 1), learner.row.data[-1].repeat(3)
+    optimiser = torch.optim.SGD(model.parameters(), 0.3)
+    for _ in range(3):
+        F.cross_entropy(model(x), y).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    assert_close(learner.adapt(x, y)(queries), model(queries))
+    F.cross_entropy(model(queries) / 0.5, labels).backward()
+    expected = [head.weight.grad.sum(0), head.bias.grad.sum(), *(w.grad for w in model[0].parameters())]
+    assert_close(meta_gradient(learner, episode), flat(expected))
+
+
+def test_finetune_fits_a_fresh_linear_head_as_torchs_adam_would(episode):
+    x, y, queries, _ = episode
+    network, head = smooth(), nn.Linear(6, 3).double()
+    optimiser = torch.optim.Adam([nn.init.zeros_(w) for w in head.parameters()], 0.01)
+    for _ in range(20):
+        optimiser.zero_grad()
+        F.cross_entropy(head(network(x).detach()), y).backward()
+        optimiser.step()
+    found = fewshot.Finetune(network, classes=9, head_steps=20).double().adapt(x, y)(queries)
+    assert_close(found, head(network(queries)), rtol=1e-5, atol=1e-6)
+
+
+class Unused(nn.Linear):
+    def __init__(self):
+        super().__init__(*SHAPE[1:])
+        self.layers = conv(3)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fewshot.BOIL(conv(3, head_std=0.0), inner_steps=2),
+        lambda: fewshot.FOMAML(conv(3, head_std=0.0), adapted=["blocks.*"]),
+        lambda: fewshot.MAML(Unused(), adapted=["weight"]),
+    ],
+)
+def test_an_inner_loop_that_can_change_nothing_is_refused(make):
+    with pytest.raises(fewshot.InputError, match="change nothing"):
+        trainer(1).fit(make(), Patterns())
+
+
 def test_boil_steps_the_body_and_holds_the_head(episode):
     x, y, queries, _ = episode
     model = copy.deepcopy(network := smooth(3))
@@ -96,7 +156,9 @@ def test_meta_curvature_is_the_kronecker_product_of_its_factors():
 def test_implicit_maml_gives_the_exact_gradient_of_a_quadratic():
     x, y, queries, targets = (torch.randn(8, n, dtype=torch.float64) for n in (4, 1, 4, 1))
     network = nn.Linear(4, 1, bias=False).double()
-    learner = fewshot.ImplicitMAML(network, regulariser=1.5, inner_lr=0.1, inner_steps=200, solver_steps=8)
+    learner = fewshot.ImplicitMAML(
+        network, regulariser=1.5, inner_lr=0.1, inner_steps=200, solver_steps=8, damped=False
+    )
     hessian, theta = 2 * x.T @ x / 8, network.weight.detach().T
     minimum = torch.linalg.solve(hessian + 1.5 * torch.eye(4), 2 * x.T @ y / 8 + 1.5 * theta)
     exact = torch.linalg.solve(torch.eye(4) + hessian / 1.5, 2 * queries.T @ (queries @ minimum - targets) / 8)
@@ -107,7 +169,9 @@ def test_implicit_maml_gives_the_exact_gradient_of_a_quadratic():
 def test_at_the_minimum_the_implicit_gradient_is_the_one_through_all_the_steps(options, episode):
     """Also for weights that do not adapt, and for a head that has no prior."""
     network = smooth(None if "any_ways" in options else 3)
-    learner = fewshot.ImplicitMAML(network, regulariser=8.0, inner_lr=0.05, inner_steps=120, solver_steps=20, **options)
+    learner = fewshot.ImplicitMAML(
+        network, regulariser=8.0, inner_lr=0.05, inner_steps=120, solver_steps=20, damped=False, **options
+    )
     assert_matches_finite_differences(learner, episode, directions=1, rtol=1e-4)
 
 
