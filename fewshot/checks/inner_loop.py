@@ -12,17 +12,23 @@ from fewshot.interfaces.method import Method
 def require_adaptation(learner: Method, data: EpisodicDataModule) -> None:
     """Raise `InputError` if the steps leave the predictions as they were, on a small task and on a whole one."""
 
-    def changes(episode: Episode) -> bool:
-        x, y, _, _ = episode.to(*learner.placement)
-        with no_graph(), probing(learner), running(learner.placement[0], objective=data.objective):
+    def changes(episode: Episode, dtype: torch.dtype | None = None) -> bool:
+        with no_graph(), probing(learner, dtype=dtype), running(learner.placement[0], objective=data.objective):
+            x, y, _, _ = episode.to(*learner.placement)
             # What the method learns, such as a loss or a rate, may well start at zero.
-            nudged = {id(w): w + 0.01 * torch.rand_like(w) for w in _own_parameters(learner).values()}
-            with swapped(learner, nudged):
+            own = _own_parameters(learner).values()
+            with swapped(learner, {id(w): (w + 0.01 * torch.rand_like(w)).requires_grad_() for w in own}):
                 predictors = learner.adapt_steps(x, y)
                 before = next(predictors)(x)
                 return any(not torch.equal(predict(x), before) for predict in predictors)
 
-    if not (changes(data.sample("train")) or changes(data.episode("train", 0))):
+    if changes(data.sample("train")) or changes(whole := data.episode("train", 0)):
+        return
+    try:
+        is_stuck = not changes(whole, torch.float64)  # A small step may be lost in float32's rounding.
+    except (RuntimeError, TypeError):  # Not every network runs in float64.
+        is_stuck = True
+    if is_stuck:
         raise InputError(
             f"{type(learner).__name__}'s inner steps change nothing, because the weights that adapt get no gradient. "
             "A head of zeros that does not adapt is one cause: set --model.network.head_std to null. Weights in "

@@ -24,6 +24,7 @@ class Pretrained(Recorded, nn.Module):
         name: Any timm model, such as `resnet18.a1_in1k` or `hf-hub:timm/resnet50.a1_in1k`.
         outputs: The size of a new linear head, or null to end at the features.
         frozen: Keep the backbone's weights as they are, in training and in adaptation.
+        head_std: The spread of the head's first weights. Null leaves torch's own, which BOIL needs.
         size: The side that images are resized to. By default the model's own, up to 224.
         unit_length: Scale each feature vector to length 1.
         pretrained: Start from the published weights, rather than random ones.
@@ -41,6 +42,7 @@ class Pretrained(Recorded, nn.Module):
         size: int | None = None,
         unit_length: bool = False,
         pretrained: bool = True,
+        head_std: float | None = 0.0,
     ) -> None:
         super().__init__()
         require_at_least(1, size=size, outputs=outputs)
@@ -58,7 +60,8 @@ class Pretrained(Recorded, nn.Module):
             raise InputError(f"{name} cannot take images of side {self.size}: {error}. Set another size.") from error
         self.head = nn.Linear(self.features, outputs) if outputs else nn.Identity()
         if isinstance(self.head, nn.Linear):
-            nn.init.zeros_(self.head.weight)
+            if head_std is not None:
+                nn.init.normal_(self.head.weight, std=head_std)
             nn.init.zeros_(self.head.bias)
         self.backbone.train()
 

@@ -41,7 +41,7 @@ recipe/ridge: {extends: [part/twenty-ways], model: {regulariser: 100.0}}
 recipe/anil: {extends: [part/two-steps], model: {eval_inner_steps: 5}}
 recipe/boil: {extends: [part/four-tasks], model: {inner_steps: 1, inner_lr: 0.5}}
 recipe/mamlpp: {extends: [part/two-steps]}
-recipe/simpleshot: {extends: [part/mini-batches]}
+recipe/simpleshot: {extends: [part/mini-batches], model: {dropout: 0.4}}
 recipe/finetune: {extends: [recipe/simpleshot]}
 recipe/baselinepp: {extends: [recipe/simpleshot]}
 recipe/metasgd: {extends: [part/two-steps], model: {inner_steps: 1}}

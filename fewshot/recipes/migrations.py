@@ -22,6 +22,7 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
     3: {
         "Table": {"ignore": None, "keep": None},
         "Text": {"prompt": None},
+        "Pretrained": {"head_std": 0.0},
         "ImplicitMAML": {"damped": False},
         "LaplacianShot": {"rectify": True},
         "FromGymnasium": {"max_environments": None, "repeatable": True},

@@ -17,7 +17,7 @@ from fewshot.execution.batching import MetaGradient
 from fewshot.interfaces.plan import Plan
 from tests.helpers import METHODS, TRANSDUCTIVE, Patterns, conv, double, flat, patterns_for, trainer
 
-LONGER = {"incontext": 200, "reptile": 300, "reptile-adam": 300, "reptile-any": 300}
+LONGER = {"imaml": 200, "incontext": 200, "reptile": 300, "reptile-adam": 300, "reptile-any": 300}
 LEARNERS = {
     cls for name in fewshot.__all__ if inspect.isclass(cls := getattr(fewshot, name)) and "methods" in cls.__module__
 }

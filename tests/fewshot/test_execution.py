@@ -246,7 +246,8 @@ def test_a_live_network_is_asked_for_at_loading(tmp_path):
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("name", METHODS)
 def test_a_timm_backbone_serves_under_every_method(name, frozen):
-    learner = METHODS[name](lambda outputs: fewshot.Pretrained("test_resnet", outputs, frozen, 16, pretrained=False))
+    options = {"pretrained": False, "head_std": None if name == "boil" else 0.0}
+    learner = METHODS[name](lambda outputs: fewshot.Pretrained("test_resnet", outputs, frozen, 16, **options))
     before = copy.deepcopy(learner.network.backbone.state_dict())
     fit = trainer(2, limit_val_batches=0)
     if frozen and name in ("protonet", "matching", "maml-any", "reptile-any", "protomaml", "boil"):

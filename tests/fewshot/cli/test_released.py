@@ -101,7 +101,9 @@ def test_a_stored_classifier_of_a_table_takes_that_table_in_python(cli):
     assert found.tolist() == pd.read_csv("classifiers/rows.csv").label.fillna("").tolist()
 
 
-def test_a_stored_stage_is_reused(cli, capsys):
+def test_a_stored_stage_is_reused(cli, capsys, monkeypatch):
+    as_released = {"optimizer": "adam", "lr": 0.002, "weight_decay": 0.0, "warmup": 0.0, "dropout": 0.0}
+    monkeypatch.setitem(fewshot.presets._entries()["folder-simpleshot"], "model", as_released)
     copy_here(2)
     assert cli("fit --config folder-staged/config.yaml --run_dir again") == 0
     assert f"finished stage in {Path(STAGE).absolute()}" in capsys.readouterr().out
