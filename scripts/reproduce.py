@@ -56,18 +56,18 @@ def publish(run: Path, name: str, options: list[object]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"`all`, or any of: {', '.join(ROWS)}. None: only the page.")
+    parser.add_argument("rows", nargs="*", help=f"`all`, a data set such as `cifarfs`, or any of: {', '.join(ROWS)}. None: only the page.")
     parser.add_argument("--root", type=Path, help="A folder with the data sets, as docs/data.md lays them out.")
     parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"), help="Where the runs go.")
     parser.add_argument("--float32", action="store_true", help="For a CPU without bfloat16 instructions.")
     options = parser.parse_args()
-    if unknown := set(options.rows) - {"all", *ROWS}:
+    if unknown := set(options.rows) - {"all", *ROWS, *(row.data for row in ROWS.values())}:
         parser.error(f"unknown row(s): {', '.join(sorted(unknown))}")
     configure_process()
     try:
-        for name in ROWS if "all" in options.rows else options.rows:
-            row = ROWS[name]._replace(bfloat16=False) if options.float32 else ROWS[name]
-            reproduce(row, options.runs, options.root)
+        for name, row in ROWS.items():
+            if {"all", name, row.data} & set(options.rows):
+                reproduce(row._replace(bfloat16=False) if options.float32 else row, options.runs, options.root)
     except InputError as error:
         sys.exit(f"fewshot: error: {error}".replace("--run_dir", "--runs"))
     finally:

@@ -36,7 +36,7 @@ class Finetune(SimpleShot):
 
     for_training_only = *SimpleShot.for_training_only, "centre"
 
-    def __init__(self, network: nn.Module, *, head_steps: int = 100, head_lr: float = 0.01, **kwargs: Any) -> None:
+    def __init__(self, network: nn.Module, *, head_steps: int = 100, head_lr: float = 0.001, **kwargs: Any) -> None:
         super().__init__(network, **kwargs)
         require_at_least(0, head_steps=head_steps, head_lr=head_lr)
         require_at_most(MAX_STEPS, head_steps=head_steps)

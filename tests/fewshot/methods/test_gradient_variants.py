@@ -104,7 +104,7 @@ def test_finetune_fits_a_fresh_linear_head_as_torchs_adam_would(episode):
         optimiser.zero_grad()
         F.cross_entropy(head(network(x).detach()), y).backward()
         optimiser.step()
-    found = fewshot.Finetune(network, classes=9, head_steps=20).double().adapt(x, y)(queries)
+    found = fewshot.Finetune(network, classes=9, head_steps=20, head_lr=0.01).double().adapt(x, y)(queries)
     assert_close(found, head(network(queries)), rtol=1e-5, atol=1e-6)
 
 
