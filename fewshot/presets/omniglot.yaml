@@ -25,6 +25,7 @@ part/omniglot-any-ways:
 
 part/omniglot-short:
   extends: [part/omniglot-any-ways]
+  model: {network: {round_up: true}}
   trainer: {max_steps: 1000}
 
 part/omniglot-embedding:
