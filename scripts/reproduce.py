@@ -56,7 +56,11 @@ def publish(run: Path, name: str, options: list[object]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"`all`, a data set such as `cifarfs`, or any of: {', '.join(ROWS)}. None: only the page.")
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        help=f"`all`, a data set such as `cifarfs`, or any of: {', '.join(ROWS)}. None: only the page.",
+    )
     parser.add_argument("--root", type=Path, help="A folder with the data sets, as docs/data.md lays them out.")
     parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"), help="Where the runs go.")
     parser.add_argument("--float32", action="store_true", help="For a CPU without bfloat16 instructions.")
