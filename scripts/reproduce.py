@@ -11,7 +11,7 @@ from datamodules import InputError
 from fewshot import configure_process
 from fewshot.cli import run as run_command
 from fewshot.cli.repeats import keep_last
-from fewshot.reports.results import read_result, result_bytes
+from fewshot.reports.results import Result
 from fewshot.runs.folder import RunFolder
 
 
@@ -46,12 +46,12 @@ def publish(run: Path, name: str, options: list[object]) -> None:
     if not (tested := run / "results" / name).exists():
         tested.parent.mkdir(exist_ok=True)
         fewshot("test", "--run_dir", run, *options, "--output", tested)
-    result = read_result(tested)
+    result = Result.read(tested)
     # Four digits keep a committed file small. The summaries were computed before rounding.
-    for values in result["per_episode"].values():
+    for values in result.per_episode.values():
         values[:] = [value and float(f"{value:.4g}") for value in values]
     (RESULTS / name).parent.mkdir(exist_ok=True)
-    (RESULTS / name).write_bytes(result_bytes(result))
+    (RESULTS / name).write_bytes(result.to_bytes())
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from fewshot.cli.arguments import Parser
 from fewshot.reports import figures, grid, plots, ranking, tabulate
 from fewshot.reports.caption import caption
 from fewshot.reports.gathering import results_of, results_of_sweep
-from fewshot.reports.results import Result, with_mse
+from fewshot.reports.results import Result
 from fewshot.runs.outputs import OVERWRITE_HELP, Outputs
 from fewshot.runs.sweep import Sweep
 
@@ -35,7 +35,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
         raise InputError(f"--plot must end in .png, .pdf or .svg, but is {plot}.")
     results, names, notes = _gather(options.runs, options.all)
     if options.metric == "mse":
-        results = {path: with_mse(result) for path, result in results.items()}
+        results = {path: result.with_mse() for path, result in results.items()}
     cells = grid.cells_of(results, names, options.metric)
     drawn = {"": plots.rankings(cells), "-shots": plots.against_shots(cells), "-steps": plots.against_steps(cells)}
     pictures = {

@@ -20,9 +20,11 @@ from fewshot.cli.parsing import Command, given_in
 from fewshot.cli.repeats import combinations, without
 from fewshot.cli.sweeping import evaluate_sweep, jobs_of
 from fewshot.cli.untyped import import_path
-from fewshot.reports import results, scoring
+from fewshot.reports import scoring
 from fewshot.reports.figures import evaluation_figures, save_figure
 from fewshot.reports.films import rollout_gif
+from fewshot.reports.headline import headline
+from fewshot.reports.results import Result
 from fewshot.runs.options import check_trainer_options, refuse
 from fewshot.runs.outputs import OVERWRITE_HELP, TERMINATED, Outputs
 from fewshot.runs.protocol import Protocol, prepare, share_features
@@ -131,28 +133,28 @@ def _evaluate(evaluation: _Evaluation, split: Split) -> int:
     result = scoring.score(run, protocol, split, trainer)
     if not trainer.is_global_zero:
         return 0
-    print(*protocol.remarks, results.headline(result), sep="\n")
+    print(*protocol.remarks, headline(result), sep="\n")
     _write(result, evaluation)
-    return result["diverged"]
+    return result.diverged
 
 
-def _write(result: results.Result, evaluation: _Evaluation) -> None:
+def _write(result: Result, evaluation: _Evaluation) -> None:
     _, _, protocol, path, output, outputs = evaluation
     if output:
-        outputs.write(output, results.result_bytes(result))
+        outputs.write(output, result.to_bytes())
         print(f"Wrote {output}")
     try:
-        outputs.write(path, results.result_bytes(result))
+        outputs.write(path, result.to_bytes())
     except OSError as error:
         if output:
             return
         raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from error
     print(f"Wrote {path}")
-    for name, figure in evaluation_figures(protocol.learner, protocol.data, result["split"]).items():
+    for name, figure in evaluation_figures(protocol.learner, protocol.data, result.split).items():
         save_figure(figure, picture := path.with_name(f"{path.stem}-{name}.png"), outputs)
         print(f"Wrote {picture}")
         if name == "adaptation":
             save_figure(figure, picture.with_suffix(".pdf"), outputs)
-    if gif := rollout_gif(protocol.learner, protocol.data, result["split"]):
+    if gif := rollout_gif(protocol.learner, protocol.data, result.split):
         outputs.write(picture := path.with_name(f"{path.stem}-rollout.gif"), gif)
         print(f"Wrote {picture}")

@@ -17,6 +17,7 @@ _RESERVED = {
     *("format", "method", "preset", "model", "split", "episodes", "ways", "shots", "queries", "transductive", "data"),
     *("diverged", "curve", "per_episode", "checkpoint", "seed", "versions", "training", "objective", "loss", "lr"),
     *("step", "steps", "seconds", "median_loss", "sampling", "query_imbalance", "network_of", "shot_unit", "changes"),
+    "queries_are_support",
 }
 
 

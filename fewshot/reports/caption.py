@@ -13,8 +13,8 @@ def caption(cells: Sequence[Cell], notes: Iterable[str] = ()) -> str:
     columns, kinds = {cell.column for cell in cells}, {cell.transductive for cell in cells}
     quantity = _either(_quantity(cell) for cell in cells)
     where = f" on {', '.join(cells[0].column)}" if len(columns) == 1 else ""
-    rewarded = all(result["objective"]["name"] == "reinforcement" for result in results)
-    split = _either({"val": "validation"}.get(result["split"], result["split"]) for result in results)
+    rewarded = all(result.objective.name == "reinforcement" for result in results)
+    split = _either({"val": "validation"}.get(result.split, result.split) for result in results)
     episodes = _either(sorted({f"{cell.entry.episodes:,}" for cell in cells if not cell.short}))
     sentences = [
         f"Mean {quantity}{where}, over {episodes} {split} {'tasks' if rewarded else 'episodes'}{_of(results)}."
@@ -38,9 +38,11 @@ def caption(cells: Sequence[Cell], notes: Iterable[str] = ()) -> str:
     sentences.append("Bold: the best, and those not significantly worse in a paired test.")
     if any(cell.entry.before is not None for cell in cells) and (len(columns) > 1 or len(kinds) > 1):
         sentences.append("In brackets: the score before adapting.")
+    if few := {x.curve_episodes for x in results if x.curve_episodes < x.episodes}:
+        sentences.append(f"Scores before adapting are of the first {_either(sorted(few))} episodes.")
     if any(cell.pretrained for cell in cells):
         sentences.append(f"{PRETRAINED} Starts from pre-trained weights.")
-    if stops := {cell.entry.first["training"]["steps"] for cell in cells if not cell.entry.finished}:
+    if stops := {cell.entry.first.training.steps for cell in cells if not cell.entry.finished}:
         sentences.append(f"{UNFINISHED} Training is unfinished, at step {_either(sorted(stops))}.")
     if shorter := {cell.entry.episodes for cell in cells if cell.short}:
         sentences.append(f"{SHORT} Tested on only {_either(sorted(shorter))} episodes.")
@@ -48,18 +50,18 @@ def caption(cells: Sequence[Cell], notes: Iterable[str] = ()) -> str:
 
 
 def _quantity(cell: Cell) -> str:
-    objective, metric = cell.entry.first["objective"], cell.entry.metric
-    if (objective["name"], metric, objective["metrics"][metric]["definition"]) == ("regression", "loss", STANDARD):
+    objective, metric = cell.entry.first.objective, cell.entry.metric
+    if (objective.name, metric, objective.metrics[metric].definition) == ("regression", "loss", STANDARD):
         return "squared error"
-    return cell.quantity + (" (lower is better)" if objective["metrics"][metric]["better"] == "min" else "")
+    return cell.quantity + (" (lower is better)" if objective.metrics[metric].better == "min" else "")
 
 
 def _of(results: Sequence[Result]) -> str:
     """What episodes hold, and how many classes or tasks they are drawn from: an interval is true of those alone."""
-    classifies, text = all(result["ways"] for result in results), ""
-    if queries := sorted({result["queries"] for result in results} - {None}):
+    classifies, text = all(result.ways for result in results), ""
+    if queries := sorted({result.queries for result in results if result.queries}):
         text = f" of {_either(queries)} {'query' if queries == [1] else 'queries'}{' a class' if classifies else ''}"
-    if counts := sorted({result["data"].get("classes") for result in results} - {None}):
+    if counts := sorted({result.data.classes for result in results if result.data.classes}):
         text += f", from {_either(counts)} held-out {'classes' if classifies else 'tasks'}"
     return text
 

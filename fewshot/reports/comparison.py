@@ -11,11 +11,12 @@ import numpy as np
 from datamodules import InputError
 from fewshot.interfaces.metrics import UNCHECKED
 from fewshot.reports.differences import Facts, facts_of
-from fewshot.reports.results import Result, before_adapting, method_name
+from fewshot.reports.results import Result
 from fewshot.reports.statistics import Interval, Scores, difference_interval, mean_interval, not_significantly_worse
 
 # With fewer episodes than this and than the others have, a result is shown and not ranked.
 _FEWEST_RANKED = 100
+_PROTOCOL = "split", "ways", "shots", "queries", "queries_are_support", "query_imbalance", "transductive"
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Entry:
 
     @property
     def method(self) -> str:
-        return method_name(self.first)
+        return self.first.method_name
 
     @property
     def metric(self) -> str:
@@ -53,14 +54,14 @@ class Entry:
 
     @property
     def episodes(self) -> int:
-        return self.first["episodes"]
+        return self.first.episodes
 
     @property
     def finished(self) -> bool:
-        return self.first["training"]["finished"]
+        return self.first.training.finished
 
     def table(self, metric: str) -> Scores:
-        return np.array([result["per_episode"][metric] for result in self.seeds.values()], float)
+        return np.array([result.per_episode[metric] for result in self.seeds.values()], float)
 
     @cached_property
     def scores(self) -> Scores:
@@ -73,7 +74,7 @@ class Entry:
     @property
     def before(self) -> float | None:
         """The mean score before adapting, if the method takes steps."""
-        means = [before_adapting(result, self.metric) for result in self.seeds.values()]
+        means = [result.before_adapting(self.metric) for result in self.seeds.values()]
         return None if None in means else np.array(means).mean().item()
 
     @property
@@ -83,8 +84,8 @@ class Entry:
 
 def protocol(result: Result) -> dict[str, Any]:
     """What must be equal for two results' episodes to be the same, and equally hard."""
-    own = {key: result[key] for key in ("split", "ways", "shots", "queries", "query_imbalance", "transductive")}
-    return own | {"data (fingerprint)": result["data"]["fingerprint"], "eval_seed": result["data"]["eval_seed"]}
+    own = {key: getattr(result, key) for key in _PROTOCOL}
+    return own | {"data (fingerprint)": result.data.fingerprint, "eval_seed": result.data.eval_seed}
 
 
 def rank(results: Mapping[str, Result], names: Mapping[str, str], metric: str | None = None) -> list[Entry]:
@@ -97,8 +98,8 @@ def rank(results: Mapping[str, Result], names: Mapping[str, str], metric: str | 
                 f"{first_path} and {path} have different protocols, and cannot be ranked: {'; '.join(changed)}. "
                 "Test them on the same inputs, with the same options."
             )
-    metric = metric or first["objective"]["monitor"]
-    shared = [name for name in first["objective"]["metrics"] if not _disagreement(results, name)]
+    metric = metric or first.objective.monitor
+    shared = [name for name in first.objective.metrics if not _disagreement(results, name)]
     direction = _direction(results, metric, shared)
     entries = _pooled(results, names, [metric, *(name for name in shared if name != metric)])
     enough = min(_FEWEST_RANKED, max(entry.episodes for entry in entries))
@@ -117,12 +118,12 @@ def _disagreement(results: Mapping[str, Result], metric: str) -> str:
     """Why the results do not all measure one thing under this name, or nothing if they do."""
     meanings = {}
     for path, result in results.items():
-        objective = result["objective"]
-        if metric not in objective["metrics"]:
+        objective = result.objective
+        if metric not in objective.metrics:
             return f"{path} has no metric {metric!r}"
-        definition = objective["metrics"][metric]["definition"]
+        definition = objective.metrics[metric].definition
         if metric == "loss":
-            meanings[objective["name"], definition] = path
+            meanings[objective.name, definition] = path
         elif not definition.endswith(UNCHECKED):  # Otherwise its name is all that there is to go by.
             meanings["", definition] = path
     return f"{' and '.join([*meanings.values()][:2])} define {metric!r} differently" if len(meanings) > 1 else ""
@@ -134,11 +135,11 @@ def _direction(results: Mapping[str, Result], metric: str, shared: list[str]) ->
         advice = f"Choose --metric from: {', '.join(shared)}" if shared else "Give both a metric of one name"
         raise InputError(f"{reason}, so they cannot be ranked by it. {advice}.")
     for path, result in results.items():
-        if result["diverged"] or any(None in values for values in result["per_episode"].values()):
+        if result.diverged or any(None in values for values in result.per_episode.values()):
             raise InputError(
-                f"{path} diverged on {result['diverged']} episode(s), so it has no score to rank. Leave it out."
+                f"{path} diverged on {result.diverged} episode(s), so it has no score to rank. Leave it out."
             )
-    directions = (result["objective"]["metrics"][metric]["better"] for result in results.values())
+    directions = (result.objective.metrics[metric].better for result in results.values())
     if not (direction := next(filter(None, directions), None)):
         raise InputError(
             f"No result says which way is better for {metric!r}. Give its learner `directions`, and test again."
@@ -153,7 +154,7 @@ def _pooled(results: Mapping[str, Result], names: Mapping[str, str], metrics: li
         name, facts, seed = (
             names.get(path),
             facts_of(result),
-            (result["seed"], result["training"]["settings"].get("data.seed")),
+            (result.seed, result.training.settings.get("data.seed")),
         )
         for entry in entries:
             if (entry.name, entry.facts) == (name, facts) and _same_scores(
@@ -167,7 +168,5 @@ def _pooled(results: Mapping[str, Result], names: Mapping[str, str], metrics: li
 
 
 def _same_scores(a: Result, b: Result) -> bool:
-    pairs = (
-        pair for name, values in a["per_episode"].items() for pair in zip(values, b["per_episode"][name], strict=True)
-    )
+    pairs = (pair for name, values in a.per_episode.items() for pair in zip(values, b.per_episode[name], strict=True))
     return all(math.isclose(x, y, rel_tol=1e-3, abs_tol=1e-6) for x, y in pairs)

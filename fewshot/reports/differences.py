@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fewshot.recipes.building import flatten
-from fewshot.reports.results import Result, method_name
+from fewshot.reports.results import Result
 from fewshot.runs.folder import MAY_CHANGE
 from fewshot.runs.options import IN_TRAINING
 
@@ -24,19 +24,19 @@ _MOST_NAMED = 3
 
 def facts_of(result: Result) -> Facts:
     """Everything that must be equal for two results to be seeds of one experiment, as JSON by dotted name."""
-    training, model = result["training"], flatten(result["model"], "model")
-    facts = {"method": method_name(result)} | model
-    for key, value in training["settings"].items():
+    training, model = result.training, flatten(result.model, "model")
+    facts = {"method": result.method_name} | model
+    for key, value in training.settings.items():
         if key.startswith("model"):  # An evaluation may have changed it.
             facts |= {} if model.get(key) == value else {f"trained with {key}": value}
         elif not key.startswith("trainer.") or key.removeprefix("trainer.") in IN_TRAINING:
             facts[key] = value
     facts |= {
         "start": _start(result),
-        "stopped at step": None if training["finished"] else training["steps"],
-        "checkpoint": result["checkpoint"]["choice"],
-        "training data": training["fingerprint"],
-        "episodes": result["episodes"],
+        "stopped at step": None if training.finished else training.steps,
+        "checkpoint": result.checkpoint.choice,
+        "training data": training.fingerprint,
+        "episodes": result.episodes,
     }
     unused = {*MAY_CHANGE, "data.test_episodes", "data.seed"}
     return {key: json.dumps(x, sort_keys=True) for key, x in facts.items() if x is not None and key not in unused}
@@ -44,16 +44,16 @@ def facts_of(result: Result) -> Facts:
 
 def _start(result: Result) -> str | None:
     """Where the first weights came from. Earlier releases kept too little of that to tell two runs from one."""
-    if not (start := result["training"]["pretraining"]):
+    if not (start := result.training.pretraining):
         return None
-    if not start.get("source") and result["training"]["settings"].get("pretrain"):
+    if not start.get("source") and result.training.settings.get("pretrain"):
         return start["method"]
-    return f"{start['method']} {(start.get('source') or result['checkpoint']['sha256'])[:6]}"
+    return f"{start['method']} {(start.get('source') or result.checkpoint.sha256)[:6]}"
 
 
 def is_pretrained(result: Result) -> bool:
-    model = flatten(result["model"], "model")
-    return bool(result["training"]["pretraining"] or model.get("model.network.pretrained"))
+    model = flatten(result.model, "model")
+    return bool(result.training.pretraining or model.get("model.network.pretrained"))
 
 
 def is_major(key: str) -> bool:

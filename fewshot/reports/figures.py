@@ -6,7 +6,6 @@ from contextlib import closing
 from functools import cache, singledispatch
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from fewshot.adaptation.probing import probing
 from fewshot.adaptation.task import Predictor, last, no_graph, running
 from fewshot.learners.base import MetaLearner
 from fewshot.learners.learner import Learner
+from fewshot.rl.learner import PolicyLearner
 from fewshot.rl.rollouts import Rollouts
 from fewshot.runs.outputs import Outputs
 from fewshot.training.scores import Scores, interval, median
@@ -43,13 +43,13 @@ def evaluation_figures(learner: Learner, data: TaskStream, split: Split) -> dict
 
 
 @singledispatch
-def task_figures(data: TaskStream, learner: Any, split: Split) -> dict[str, Figure]:
+def task_figures(data: TaskStream, learner: Learner, split: Split) -> dict[str, Figure]:
     """Of the split's first tasks."""
     return {}
 
 
 @task_figures.register
-def _of_environments(data: TaskFamily, learner: Any, split: Split) -> dict[str, Figure]:
+def _of_environments(data: TaskFamily, learner: PolicyLearner, split: Split) -> dict[str, Figure]:
     if data.horizon == 1:
         return {}
     played, goals = [], []
@@ -61,7 +61,7 @@ def _of_environments(data: TaskFamily, learner: Any, split: Split) -> dict[str, 
 
 
 @task_figures.register
-def _of_episodes(data: EpisodicDataModule, learner: Any, split: Split) -> dict[str, Figure]:
+def _of_episodes(data: EpisodicDataModule, learner: MetaLearner, split: Split) -> dict[str, Figure]:
     figures = {}
     device, dtype = learner.placement
     with no_graph(), probing(learner), running(device, objective=data.objective):
@@ -93,7 +93,7 @@ def _lazily(adapt: Callable[[], Predictor]) -> Predictor:
 
 def adaptation_curve(scores: Scores) -> Figure:
     # A policy's loss is minus its return.
-    tables = {name: x for name, x in scores.values.items() if not (name == "loss" and "return" in scores.values)}
+    tables = {name: x for name, x in scores.curves.items() if not (name == "loss" and "return" in scores.values)}
     figure = Figure(figsize=(4.5 * len(tables), 3.2), layout="constrained")
     for axes, (name, table) in zip(figure.subplots(1, len(tables), squeeze=False)[0], tables.items(), strict=True):
         mean, half = np.array([list(interval(column).values()) for column in table.T]).T

@@ -2,20 +2,21 @@
 
 import io
 from contextlib import closing
-from typing import Any
 
 from PIL import Image, ImageDraw
 
 from datamodules import FromGymnasium, Split, TaskStream
 from datamodules.sampling.gymnasium_play import GymnasiumTasks
 from fewshot.adaptation.task import no_graph
+from fewshot.learners.learner import Learner
+from fewshot.rl.learner import PolicyLearner
 
 _MILLISECONDS, _PAUSE, _TITLE = 100, 1000, 18
 
 
-def rollout_gif(learner: Any, data: TaskStream, split: Split) -> bytes | None:
+def rollout_gif(learner: Learner, data: TaskStream, split: Split) -> bytes | None:
     """Of the split's first task."""
-    if not isinstance(data, FromGymnasium):
+    if not (isinstance(data, FromGymnasium) and isinstance(learner, PolicyLearner)):
         return None
     with closing(data.task(split, 0).to(*learner.placement)) as task, no_graph():
         assert isinstance(task, GymnasiumTasks)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from datamodules import InputError
 from fewshot.records.checkpoint import CheckpointRecord, read_checkpoint
-from fewshot.reports.results import Result, file_hash, read_result
+from fewshot.reports.results import Result, file_hash
 from fewshot.runs.loading import find_checkpoint
 from fewshot.runs.sweep import Sweep
 
@@ -21,12 +21,12 @@ def results_of(path: Path, say: Callable[[str], None]) -> dict[Path, Result]:
     The first is under the run's own protocol, if there is one, and goes by the run's own path.
     """
     if path.is_file():
-        return {path: read_result(path)}
+        return {path: Result.read(path)}
     found = sorted(path.glob("results/test*.json"), key=lambda file: -file.stat().st_mtime_ns)
     if not found:
         whole = path.parent if Sweep(path.parent).exists() else path
         raise InputError(f"{path} has no test result. Run `fewshot test --run_dir {whole}` first.")
-    results = {file: read_result(file) for file in found}
+    results = {file: Result.read(file) for file in found}
     first = next((file for file in found if _OWN.fullmatch(file.stem)), found[0])
     if not _is_current(results[first], path):
         raise InputError(f"{path} has trained on since its test. Run `fewshot test --run_dir {path}` again.")
@@ -62,19 +62,19 @@ def results_of_sweep(
 
 def _setting(result: Result) -> object:
     """All about a test but its method and its episodes' shape."""
-    changes = {option: value for option, value in result["changes"].items() if option not in _SWEPT}
-    return changes, result["checkpoint"]["choice"], result["data"]["fingerprint"]
+    changes = {option: value for option, value in result.changes.items() if option not in _SWEPT}
+    return changes, result.checkpoint.choice, result.data.fingerprint
 
 
 def _is_current(result: Result, run: Path) -> bool:
-    return not (run / "checkpoints").is_dir() or _is_of(result, find_checkpoint(run, result["checkpoint"]["choice"]))
+    return not (run / "checkpoints").is_dir() or _is_of(result, find_checkpoint(run, result.checkpoint.choice))
 
 
 def _is_of(result: Result, path: Path) -> bool:
     """Whether a checkpoint is the one that was scored, or that one saved again."""
-    if file_hash(path) == result["checkpoint"]["sha256"]:
+    if file_hash(path) == result.checkpoint.sha256:
         return True
     stored = read_checkpoint(path)
     history = run.validations if (run := CheckpointRecord.of(stored).run) else []
-    same_run = bool(history) and history == result["training"]["validations"][: len(history)]
-    return same_run and stored["global_step"] == result["checkpoint"]["step"]
+    same_run = bool(history) and history == result.training.validations[: len(history)]
+    return same_run and stored["global_step"] == result.checkpoint.step

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from datamodules import InputError
 from fewshot.reports.comparison import Entry, rank
 from fewshot.reports.differences import OF_THE_COLUMN, Facts, described, is_major, is_pretrained, telling_keys
-from fewshot.reports.results import Result, in_percent, task_name
+from fewshot.reports.results import Result
 from fewshot.reports.statistics import Interval, decimals
 from fewshot.reports.tabulate import Bold, Heading, Row
 
@@ -36,7 +36,7 @@ class Cell:
 
     @property
     def transductive(self) -> bool:
-        return self.entry.first["transductive"]
+        return self.entry.first.transductive
 
     @property
     def pretrained(self) -> bool:
@@ -47,7 +47,7 @@ class Cell:
         return f"{self.entry.metric} (%)" if self.scale() > 1 else self.entry.metric
 
     def scale(self, metric: str | None = None) -> int:
-        return 100 if in_percent(self.entry.first, metric or self.entry.metric) else 1
+        return 100 if self.entry.first.in_percent(metric or self.entry.metric) else 1
 
     def interval(self, value: Interval | None, metric: str | None = None) -> str:
         if value is None:
@@ -71,13 +71,13 @@ def cells_of(results: Mapping[str, Result], names: Mapping[str, str], metric: st
     groups: dict[tuple[Column, bool], dict[str, Result]] = defaultdict(dict)
     titles = _titles(results)
     for path, result in results.items():
-        groups[Column(titles[result["data"]["fingerprint"]], task_name(result)), result["transductive"]][path] = result
+        groups[Column(titles[result.data.fingerprint], result.task_name), result.transductive][path] = result
     cells = []
     for (column, _), group in groups.items():
         entries = rank(group, names, metric)
         first, most = entries[0].first, max(entry.episodes for entry in entries)
-        if len({result["queries"] for result in results.values()} - {None}) > 1 and first["queries"]:
-            column = Column(column.data, f"{column.task}, {first['queries']}-query")
+        if len({result.queries for result in results.values()} - {None}) > 1 and first.queries:
+            column = Column(column.data, f"{column.task}, {first.queries}-query")
         cells += [Cell(column, entry, place, entry.episodes < most) for place, entry in enumerate(entries)]
     for column in {cell.column for cell in cells}:
         own = [cell for cell in cells if cell.column == column]
@@ -94,8 +94,8 @@ def _titles(results: Mapping[str, Result]) -> dict[str, str]:
     """What to call each data set, by its fingerprint. Under one title, the contents must be the same."""
     first: dict[str, str] = {}
     for path, result in results.items():
-        first.setdefault(result["data"]["fingerprint"], path)
-    long = {key: results[path]["data"]["source"] or results[path]["data"]["name"] for key, path in first.items()}
+        first.setdefault(result.data.fingerprint, path)
+    long = {key: results[path].data.source or results[path].data.name for key, path in first.items()}
     for a, b in combinations(long, 2):
         if long[a] == long[b]:
             raise InputError(
@@ -144,8 +144,8 @@ def columns_of(cells: list[Cell]) -> list[Column]:
 
     def place(cell: Cell) -> tuple[object, ...]:
         result = cell.entry.first
-        sizes = (n if isinstance(n, list) else [n or 0] for n in (result["ways"], result["shots"]))
-        return sources.index(cell.column.data), result["query_imbalance"] or 0, *sizes
+        sizes = (n if isinstance(n, list) else [n or 0] for n in (result.ways, result.shots))
+        return sources.index(cell.column.data), result.query_imbalance or 0, *sizes
 
     return list(dict.fromkeys(cell.column for cell in sorted(cells, key=place)))
 

@@ -11,7 +11,6 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from fewshot.reports.figures import COLOURS
 from fewshot.reports.grid import Cell, columns_of
-from fewshot.reports.results import task_name
 
 _MARKERS = "osD^vP"
 _LINES = "-", "--", ":", "-."
@@ -64,12 +63,12 @@ def rankings(cells: list[Cell]) -> Figure:
 def against_shots(cells: list[Cell]) -> Figure | None:
     """A panel for each data set and number of ways that was tested at several shots."""
     panels: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
-    for cell in (cell for cell in cells if isinstance(cell.entry.first["shots"], int)):
+    for cell in cells:
         result, (mean, half) = cell.entry.first, cell.entry.score
-        title = f"{cell.column.data}, {task_name(result | {'shots': 'K'})}"
-        panels[title, cell.quantity][_name(cell)].append(
-            Point(result["shots"], cell.scale() * mean, cell.scale() * half)
-        )
+        if isinstance(result.shots, int):
+            task = result.task_name.replace(f"{result.shots}-{result.shot_unit}", f"K-{result.shot_unit}")
+            point = Point(result.shots, cell.scale() * mean, cell.scale() * half)
+            panels[f"{cell.column.data}, {task}", cell.quantity][_name(cell)].append(point)
     swept = {key: curves for key, curves in panels.items() if len(_places(curves.values())) > 1}
     if not swept:
         return None
@@ -85,8 +84,8 @@ def against_steps(cells: list[Cell]) -> Figure | None:
     """A panel for each column in which a method takes steps."""
     panels: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(dict)
     for cell in sorted(cells, key=lambda cell: columns_of(cells).index(cell.column)):
-        if len(steps := cell.entry.first["curve"]["steps"]) > 1:
-            curves = np.array([result["curve"][cell.entry.metric] for result in cell.entry.seeds.values()], dtype=float)
+        if len(steps := cell.entry.first.curve["steps"]) > 1:
+            curves = np.array([result.curve[cell.entry.metric] for result in cell.entry.seeds.values()], dtype=float)
             points = list(map(Point, steps, cell.scale() * curves.mean(0)))
             panels[", ".join(cell.column), cell.quantity][_name(cell)] = points
     return _curves(panels, "adaptation step", cells) if panels else None

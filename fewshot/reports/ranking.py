@@ -20,7 +20,7 @@ def table(cells: list[Cell]) -> tuple[Row, list[Row]]:
         return f"{name} (%)" if top.scale(metric) > 1 else name
 
     metric, *others = top.entry.metrics
-    if top.entry.first["objective"]["name"] == "reinforcement":  # Its loss is minus its return.
+    if top.entry.first.objective.name == "reinforcement":  # Its loss is minus its return.
         others = []
     header = ["Method", "Seeds", "Before adapting", heading(metric), "SD of seeds", "Gap to the best"]
     rows = []

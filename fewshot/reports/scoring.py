@@ -14,7 +14,7 @@ from datamodules.storage.digests import digest_of
 from fewshot.checks.trials import definitions
 from fewshot.learners.learner import Learner
 from fewshot.recipes.building import assign, flatten
-from fewshot.reports.results import RESULT_FORMAT, Result, read_result
+from fewshot.reports.results import Metric, Result, ScoredCheckpoint, ScoredData, ScoredObjective, Training
 from fewshot.runs import provenance
 from fewshot.runs.folder import MAY_CHANGE, names_lists
 from fewshot.runs.protocol import Changes, Protocol, prepare
@@ -29,7 +29,7 @@ def evaluate(
     checkpoint: Literal["best", "last"] = "best",
     trust: Collection[str] = (),
     trainer: Trainer | None = None,
-) -> Result:
+) -> dict[str, Any]:
     """What `fewshot test` writes to a result file, under the same checks. This writes nothing.
 
     Args:
@@ -51,7 +51,7 @@ def evaluate(
         assign(settings, option, value)
     quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     protocol = prepare(run, settings, split, changes.keys())
-    return score(run, protocol, split, trainer or Trainer(devices=1, **quiet, **settings["trainer"]))
+    return score(run, protocol, split, trainer or Trainer(devices=1, **quiet, **settings["trainer"])).as_dict()
 
 
 def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) -> Result:
@@ -62,27 +62,29 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
     run.require_own_weights(learner)
     assert learner.scores is not None
     classes = getattr(data.tasks(split), "classes", None)
-    return {
-        "format": RESULT_FORMAT,
-        "method": type(learner).__name__,
-        "network_of": run.source_method,
-        "split": split,
+    return Result(
+        method=type(learner).__name__,
+        network_of=run.source_method,
+        preset=run.config.get("preset"),
+        seed=run.config.get("seed_everything"),
+        split=split,
         **data.protocol(),
-        "transductive": learner.transductive,
-        "objective": _describe_objective(learner, data, split),
+        transductive=learner.transductive,
+        objective=_describe_objective(learner, data, split),
         **learner.scores.summary(),
-        "data": {
-            "name": type(data).__name__,
-            "source": _source(protocol),
-            "fingerprint": data.tasks(split).fingerprint,
-            "eval_seed": data.eval_seed,
-            "classes": classes and len(classes),
-        },
-        "model": protocol.settings["model"],
-        "changes": {option: new for option, (_, new) in protocol.changes.items()},
-        "versions": provenance.versions(),
-        **_describe_run(run),
-    }
+        data=ScoredData(
+            type(data).__name__,
+            _source(protocol),
+            data.tasks(split).fingerprint,
+            data.eval_seed,
+            len(classes) if classes else None,
+        ),
+        model=protocol.settings["model"],
+        changes={option: new for option, (_, new) in protocol.changes.items()},
+        versions=provenance.versions(),
+        training=_describe_training(run),
+        checkpoint=ScoredCheckpoint(run.choice, run.checkpoint["global_step"], run.sha256),
+    )
 
 
 def _source(protocol: Protocol) -> str | None:
@@ -91,30 +93,29 @@ def _source(protocol: Protocol) -> str | None:
     return "/".join(Path(root).absolute().parts[-2:]) if root and protocol.data.splitter else None
 
 
-def _describe_objective(learner: Learner, data: TaskStream, split: Split) -> Result:
+def _describe_objective(learner: Learner, data: TaskStream, split: Split) -> ScoredObjective:
     (objective, texts), (monitor, directions) = definitions(learner, data, split), learner.ranking(data)
-    metrics = {name: {"better": directions.get(name), "definition": text} for name, text in texts.items()}
-    return {"name": objective, "monitor": monitor, "metrics": metrics}
+    metrics = {name: Metric(directions.get(name), text) for name, text in texts.items()}
+    return ScoredObjective(objective, monitor, metrics)
 
 
-def _describe_run(run: StoredRun) -> Result:
-    """Where the weights came from. The cost is the whole run's, past its best checkpoint."""
-    record, scored = run.last, run.checkpoint
-    facts = {
-        key: getattr(record.run or run.facts, key)
-        for key in ("finished", "fingerprint", "seconds", "hardware", "validations")
-    }
-    hidden = {*MAY_CHANGE, "seed_everything", "init_from"}
+def _describe_training(run: StoredRun) -> Training:
+    record, hidden = run.last, {*MAY_CHANGE, "seed_everything", "init_from"}
+    facts = record.run or run.facts
     settings = {
         key: x for key, x in flatten(run.config).items() if not (key in hidden or x is None or names_lists(key, x))
     }
-    training = {"settings": settings, "steps": run.last_step, "plan": record.plan}
-    return {
-        "preset": run.config.get("preset"),
-        "seed": run.config.get("seed_everything"),
-        "training": training | {"pretraining": record.history.pretraining} | facts,
-        "checkpoint": {"choice": run.choice, "step": scored["global_step"], "sha256": run.sha256},
-    }
+    return Training(
+        settings=settings,
+        steps=run.last_step,
+        plan=record.plan,
+        pretraining=record.history.pretraining,
+        finished=facts.finished,
+        fingerprint=facts.fingerprint,
+        seconds=facts.seconds,
+        hardware=facts.hardware,
+        validations=facts.validations,
+    )
 
 
 def file_name(command: str, changes: Changes) -> str:
@@ -127,6 +128,6 @@ def file_name(command: str, changes: Changes) -> str:
 def place_of(path: Path, fingerprint: str) -> Path:
     """Where in its run a result belongs. The same options over edited files are another protocol too."""
     with suppress(FileNotFoundError, InputError):
-        if read_result(path)["data"]["fingerprint"] != fingerprint:
+        if Result.read(path).data.fingerprint != fingerprint:
             return path.with_stem(f"{path.stem}-{fingerprint[:8]}")
     return path

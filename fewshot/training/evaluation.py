@@ -1,5 +1,6 @@
 """Scoring the batches of one validation or test."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -21,15 +22,26 @@ from fewshot.interfaces.plan import Plan
 from fewshot.training.scores import STATISTIC, Scores
 from fewshot.training.step import Fit
 
+# Inputs of up to this many values cost so little that every episode joins the curve.
+_SMALL_INPUT = 256
+
 
 def usable(episodes: Episode, device: torch.device, dtype: torch.dtype) -> Episode:
     """Episodes where the learner is, in tensors that autograd accepts."""
     return nested.each(lambda x: x.clone() if x.is_inference() else x, episodes.to(device, dtype))
 
 
-class Evaluator:
-    """Scores queries after each of the first ten adaptation steps (three, while fitting), every tenth, and the last.
+def _is_small(batch: Batch) -> bool:
+    first = batch.drawn.select(slice(1))
+    inputs = (looked_up(first, batch.items) if batch.items else first).support_x
+    return sum(math.prod(part.shape[2:]) for part in nested.tensors(inputs)) <= _SMALL_INPUT
 
+
+class Evaluator:
+    """Scores each episode's queries after adapting, and the first episodes' along the way too, for the curve.
+
+    The curve has the first ten adaptation steps, every tenth and the last. For large inputs, it has 100 episodes.
+    While fitting, it has three steps and 20 episodes.
     Where the learner has a shared embedding and the source's inputs recur, each input is embedded once.
 
     Attributes:
@@ -40,7 +52,8 @@ class Evaluator:
     def __init__(self, learner: Method, fit: Fit | None) -> None:
         self.learner, self.fit = learner, fit
         self.plan: Plan | None = fit.validation_plan if fit else None
-        self.dense_steps, self.episodes_probed = (3, 1) if learner.trainer.state.fn == "fit" else (10, 10)
+        fitting = learner.trainer.state.fn == "fit"
+        self.dense_steps, self.episodes_probed, self.curve_episodes = (3, 1, 20) if fitting else (10, 10, 100)
         # A subclass that overrides only `adapt` must not be scored by its parent's steps.
         newest = next(cls for cls in type(learner).__mro__ if vars(cls).keys() & {"adapt", "adapt_steps"})
         self._has_steps = "adapt_steps" in vars(newest)
@@ -48,13 +61,18 @@ class Evaluator:
         self._features: EmbeddedItems | None = None
         self._objective: str | None = None
         self._steps: list[int] = []
+        self._curve_end: float | None = None
         self._rows: dict[int, dict[str, list[float]]] = {}
 
     def score(self, batch: Batch | MixedBatch) -> None:
         for group in filter(len, batch.groups):
             self._objective = group.objective
-            curves = {name: table.tolist() for name, table in self._map(self._curve, group).items()}
-            self._rows |= {index: {n: t[i] for n, t in curves.items()} for i, index in enumerate(group.indices)}
+            self._curve_end = self._curve_end or (math.inf if _is_small(group) else self.curve_episodes)
+            tables = self._map(partial(self._curve, min(group.indices) < self._curve_end), group)
+            curves = {name: table.tolist() for name, table in tables.items()}
+            for i, index in enumerate(group.indices):
+                kept = slice(None if index < self._curve_end else -1, None)
+                self._rows[index] = {name: table[i][kept] for name, table in curves.items()}
 
     def predict(self, batch: Batch | MixedBatch) -> Tensor | list[Tensor]:
         """(tasks, queries, …) predictions after adapting or, where their shapes vary, a list of each task's."""
@@ -98,8 +116,8 @@ class Evaluator:
         with running(self.learner.placement[0]), buffers_restored(self.learner):
             return embedding(nested.place(inputs, *self.learner.placement))
 
-    def _curve(self, adapt: Any, episode: Episode) -> dict[str, Tensor]:
-        """Each metric of one task, at each scored step."""
+    def _curve(self, whole: bool, adapt: Any, episode: Episode) -> dict[str, Tensor]:
+        """Each metric of one task, at each scored step if the `whole` curve is wanted, and otherwise at the last."""
         support, stepwise = episode[:2], self._has_steps and not self._features
         predictors: Iterable[Predictor] = self.learner.adapt_steps(*support) if stepwise else [adapt(*support)]
 
@@ -114,9 +132,9 @@ class Evaluator:
 
         rows = {}
         for step, predict in enumerate(predictors):
-            if step <= self.dense_steps or step % 10 == 0:
+            if whole and (step <= self.dense_steps or step % 10 == 0):
                 rows[step] = row(predict)
         if step not in rows:
             rows[step] = row(predict)
-        self._steps = list(rows)
+        self._steps = max(self._steps, list(rows), key=len)
         return nested.stack(list(rows.values()))

@@ -33,22 +33,36 @@ class Scores:
     Attributes:
         steps: The adaptation steps that were scored. A method without steps has the single entry 0.
         values: For `loss` and each other metric, by name: an (episodes, steps) table in episode order.
+        curve_episodes: How many of the first episodes were scored at every one of `steps`. The others were scored
+            only at the last, and have NaN for the rest.
     """
 
     steps: list[int]
     values: dict[str, Tensor]
+    curve_episodes: int
 
     @classmethod
     def gather(cls, steps: list[int], rows: dict[int, dict[str, list[float]]]) -> "Scores":
-        """Join every process's curves of each metric, which are keyed by episode index."""
+        """Join every process's curves of each metric, which are keyed by episode index. A curve may be only its end."""
         shares: list[Any] = [(steps, rows)]
         if dist.is_available() and dist.is_initialized():
             shares = [None] * dist.get_world_size()
             dist.all_gather_object(shares, (steps, rows))
         rows = {index: row for _, share in shares for index, row in share.items()}
         ordered = [rows[index] for index in sorted(rows)]
-        values = {name: torch.tensor([row[name] for row in ordered], dtype=torch.float64) for name in ordered[0]}
-        return cls(max(steps for steps, _ in shares), values)
+        steps = max((steps for steps, _ in shares), key=len)
+        values = {}
+        for name in ordered[0]:
+            curves = [torch.tensor(row[name], dtype=torch.float64) for row in ordered]
+            values[name] = curves[0].new_full((len(curves), *curves[0].shape), math.nan)
+            for episode, curve in enumerate(curves):
+                values[name][episode, -len(curve) :] = curve
+        return cls(steps, values, sum(len(row["loss"]) == len(steps) for row in ordered))
+
+    @property
+    def curves(self) -> dict[str, Tensor]:
+        """`values`, for the episodes that were scored at every step."""
+        return {name: table[: self.curve_episodes] for name, table in self.values.items()}
 
     def pooled(self, metrics_of: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> "Scores":
         """These scores with the pooled metrics in place of their statistics.
@@ -58,35 +72,37 @@ class Scores:
         """
         sums = {name.removeprefix(STATISTIC): x for name, x in self.values.items() if name.startswith(STATISTIC)}
         values = {name: x for name, x in self.values.items() if not name.startswith(STATISTIC)}
-        totals, count = {name: x.sum(0) for name, x in sums.items()}, len(values["loss"])
         for step in range(len(self.steps) if sums else 0):
-            whole = metrics_of({name: total[step] for name, total in totals.items()})
-            rests = [
-                metrics_of({name: totals[name][step] - x[i, step] for name, x in sums.items()}) for i in range(count)
-            ]
-            for name, score in whole.items():
+            count = len(values["loss"]) if step == len(self.steps) - 1 else self.curve_episodes
+            totals = {name: x[:count, step].sum(0) for name, x in sums.items()}
+            rests = [metrics_of({name: totals[name] - x[i, step] for name, x in sums.items()}) for i in range(count)]
+            for name, score in metrics_of(totals).items():
                 left_out = torch.tensor([float(rest[name]) for rest in rests], dtype=torch.float64)
                 # Where the score has no value without some episode, the others alone give its interval.
                 pseudo = ((count - 1) * (left_out.nanmean() - left_out)).nan_to_num()
-                values.setdefault(name, torch.zeros_like(values["loss"], dtype=torch.float64))
-                values[name][:, step] = float(score) + pseudo
-        return Scores(self.steps, values)
+                values.setdefault(name, torch.full_like(values["loss"], math.nan))
+                values[name][:count, step] = float(score) + pseudo
+        return Scores(self.steps, values, self.curve_episodes)
 
     def scalars(self) -> dict[str, float]:
         """Means after adapting and, for a method that takes steps, before."""
         scalars = {name: table[:, -1].mean().item() for name, table in self.values.items()}
         if len(self.steps) > 1:
-            scalars |= {f"{name}_before": table[:, 0].mean().item() for name, table in self.values.items()}
+            scalars |= {f"{name}_before": table[:, 0].mean().item() for name, table in self.curves.items()}
         return scalars
 
     def summary(self) -> dict[str, Any]:
         """The measured part of a result file."""
         final = {name: table[:, -1] for name, table in self.values.items()}
-        summary: dict[str, Any] = {"episodes": len(final["loss"])}
-        summary |= {name: interval(values) for name, values in final.items()}
-        summary["loss"]["median"] = median(final["loss"])
-        summary["diverged"] = int((~torch.stack(list(final.values())).isfinite()).any(0).sum())
-        summary["curve"] = {"steps": self.steps} | {n: t.mean(0).tolist() for n, t in self.values.items()}
-        summary["curve"]["median_loss"] = [median(column) for column in self.values["loss"].T]
-        summary["per_episode"] = {name: values.tolist() for name, values in final.items()}
-        return summary
+        scores = {name: interval(values) for name, values in final.items()}
+        scores["loss"]["median"] = median(final["loss"])
+        curve = {"steps": self.steps, "episodes": self.curve_episodes}
+        curve |= {name: table.mean(0).tolist() for name, table in self.curves.items()}
+        curve["median_loss"] = [median(column) for column in self.curves["loss"].T]
+        return {
+            "episodes": len(final["loss"]),
+            "scores": scores,
+            "diverged": int((~torch.stack(list(final.values())).isfinite()).any(0).sum()),
+            "curve": curve,
+            "per_episode": {name: values.tolist() for name, values in final.items()},
+        }

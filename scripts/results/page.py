@@ -1,5 +1,6 @@
 """The tables and the plot of docs/results.md, from the files in docs/results/."""
 
+import dataclasses
 import re
 import statistics
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from results.rows import HEAD_ONLY, IMBALANCED, PUBLISHED, ROWS, Row, Size
 
 from fewshot.reports.figures import COLOURS
-from fewshot.reports.results import Result, method_name, read_result
+from fewshot.reports.results import Result
 from fewshot.reports.tabulate import markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -21,25 +22,29 @@ _SIZES: tuple[Size, ...] = (5, 1), (5, 5), (20, 1)
 
 def _result(row: Row, size: Size, seed: int = 0, variant: str = "") -> Result | None:
     path = RESULTS / variant / row.file_name(*size, seed)
-    return read_result(path) if path.exists() else None
+    return Result.read(path) if path.exists() else None
 
 
 def _accuracy(result: Result | None) -> str:
-    return f"{100 * result['accuracy']['mean']:.2f} ± {100 * result['accuracy']['ci95']:.2f}" if result else ""
+    return (
+        f"{100 * result.scores['accuracy']['mean']:.2f} ± {100 * result.scores['accuracy']['ci95']:.2f}"
+        if result
+        else ""
+    )
 
 
 def _accuracy_of_seeds(row: Row, size: Size) -> str:
     results = [result for seed in range(row.seeds) if (result := _result(row, size, seed))]
     if len(results) < 2:
         return _accuracy(results[0] if results else None)
-    means = [100 * result["accuracy"]["mean"] for result in results]
+    means = [100 * result.scores["accuracy"]["mean"] for result in results]
     return f"{statistics.mean(means):.2f} ({min(means):.1f} to {max(means):.1f})"
 
 
 def _time(result: Result) -> str:
-    hardware = result["training"]["hardware"]
+    hardware = result.training.hardware
     where = " and ".join(name for name, sign in (("CPU", "thread"), ("GPU", "×")) if sign in hardware)
-    return f"{result['training']['seconds'] / 60:.1f}" + ("" if where == "CPU" else f" ({where})")
+    return f"{result.training.seconds / 60:.1f}" + ("" if where == "CPU" else f" ({where})")
 
 
 def _classification(chosen: Callable[[Row], object], sizes: tuple[Size, ...], beside: bool = True) -> str:
@@ -51,14 +56,14 @@ def _classification(chosen: Callable[[Row], object], sizes: tuple[Size, ...], be
         figures = [str(paper.accuracy[size]) for size in sizes if paper and size in {*paper.accuracy} & {*row.tests}]
         heads = (_result(row, size, variant=HEAD_ONLY) for size in sizes)
         others = [
-            " / ".join(f"{100 * head['accuracy']['mean']:.2f}" for head in heads if head),
+            " / ".join(f"{100 * head.scores['accuracy']['mean']:.2f}" for head in heads if head),
             " / ".join(figures) + _MARKS[paper.transductive] if paper else "",
         ]
-        name = method_name(first | {"network_of": None}) + (" †" if row.test_options else "")
+        name = dataclasses.replace(first, network_of=None).method_name + (" †" if row.test_options else "")
         preset = row.name if row.head else row.preset
         accuracies = (_accuracy_of_seeds(row, size) for size in sizes)
-        cost = f"{first['training']['steps']:,}", _time(first)
-        lines.append([name + _MARKS[first["transductive"]], preset, *accuracies, *(others if beside else ()), *cost])
+        cost = f"{first.training.steps:,}", _time(first)
+        lines.append([name + _MARKS[first.transductive], preset, *accuracies, *(others if beside else ()), *cost])
     header = [f"{ways}-way {shots}-shot" for ways, shots in sizes] + (["Head alone", "Published"] if beside else [])
     return markdown(["Method", "Preset", *header, "Steps", "Minutes"], lines)
 
@@ -81,9 +86,9 @@ def _regression() -> str:
     lines = []
     for row in (row for row in ROWS.values() if row.data == "sinusoid"):
         if results := [result for seed in range(row.seeds) if (result := _result(row, row.tests[0], seed))]:
-            medians, means = ([result["loss"][name] for result in results] for name in ("median", "mean"))
+            medians, means = ([result.scores["loss"][name] for result in results] for name in ("median", "mean"))
             errors = _over_seeds(medians), "diverged" if None in means else _over_seeds(means)
-            lines.append([row.preset, *errors, f"{results[0]['training']['steps']:,}", _time(results[0])])
+            lines.append([row.preset, *errors, f"{results[0].training.steps:,}", _time(results[0])])
     return markdown(["Preset", "Median MSE", "Mean MSE", "Steps", "Minutes"], lines)
 
 
@@ -91,10 +96,13 @@ def _reinforcement() -> str:
     lines = []
     for row in (row for row in ROWS.values() if not row.tests):
         if results := [result for seed in range(row.seeds) if (result := _result(row, (None, 0), seed))]:
-            curve = [statistics.mean(values) for values in zip(*(x["curve"]["return"] for x in results), strict=True)]
+            curve = [statistics.mean(values) for values in zip(*(x.curve["return"] for x in results), strict=True)]
             steps = "" if row.method == "rl2" else " / ".join(f"{value:.1f}" for value in curve)
-            final = " / ".join(f"{x['return']['mean']:.1f}" for x in results) + f" ± {results[0]['return']['ci95']:.1f}"
-            lines.append([row.preset, final, steps, f"{results[0]['episodes']:,}", _time(results[0])])
+            final = (
+                " / ".join(f"{x.scores['return']['mean']:.1f}" for x in results)
+                + f" ± {results[0].scores['return']['ci95']:.1f}"
+            )
+            lines.append([row.preset, final, steps, f"{results[0].episodes:,}", _time(results[0])])
     return markdown(["Preset", "Return, by seed", "After 0, 1, … steps", "Tasks", "Minutes"], lines)
 
 
@@ -124,13 +132,13 @@ def accuracy_against_time() -> Figure:
     for half, (data, title) in zip(figure.subfigures(1, len(TITLES)), TITLES.items(), strict=True):
         rows = (row for row in ROWS.values() if row.data == data and not (row.paper or _is_transductive_head(row)))
         found = [(row, result) for row in rows if (result := _result(row, (5, 1))) and row.name != "omniglot-joint"]
-        found.sort(key=lambda pair: pair[1]["accuracy"]["mean"])
+        found.sort(key=lambda pair: pair[1].scores["accuracy"]["mean"])
         accuracy, time = half.subplots(1, 2, sharey=True, width_ratios=(3, 2))
         for y, (_, result) in enumerate(found):
-            mean, half_width = result["accuracy"].values()
+            mean, half_width = result.scores["accuracy"].values()
             accuracy.errorbar(100 * mean, y, xerr=100 * half_width, fmt="o", color=COLOURS[0], markersize=4)
-            on_gpu = "×" in result["training"]["hardware"]
-            time.barh(y, result["training"]["seconds"] / 60, color=COLOURS[on_gpu])
+            on_gpu = "×" in result.training.hardware
+            time.barh(y, result.training.seconds / 60, color=COLOURS[on_gpu])
         accuracy.set_yticks(range(len(found)), [row.method for row, _ in found])
         accuracy.set(title=title, xlabel="5-way 1-shot test accuracy (%)")
         accuracy.grid(alpha=0.3)

@@ -154,3 +154,13 @@ def test_mixed_precision_with_clipping_and_accumulation_takes_the_step_of_float3
     found, expected = step("bf16-mixed", 2, 2), step("32-true", 4, 1)
     assert found.dtype == torch.float32 and found.norm() == pytest.approx(0.01, rel=0.02)
     assert 1e-4 < (found - expected).norm() / expected.norm() < 0.25, "coarser than float32, and no more"
+
+
+def test_only_the_first_episodes_of_large_inputs_are_scored_at_every_step():
+    data = datamodules.Subspace(features=300, test_episodes=130, queries=2)
+    learner = fewshot.MAML(fewshot.MLP(300, 5, hidden=[8]), inner_steps=2, inner_lr=0.5)
+    trainer().test(learner, data, verbose=False)
+    losses = learner.scores.values["loss"]
+    assert learner.scores.curve_episodes == 100 and losses[:100].isfinite().all() and losses[100:, :-1].isnan().all()
+    x, y, queries, labels = data.episode("test", 129)
+    assert_close(losses[129, -1].float(), learner.loss(learner.adapt(x, y)(queries), labels).detach())

@@ -251,7 +251,7 @@ def test_a_pooled_metric_is_of_all_the_episodes_together():
     assert logged["test/bias"] == pytest.approx(abs(np.mean(gaps)), abs=1e-5)
     without_one = np.abs(sum(gaps) - np.array(gaps)) / 8
     jackknife = np.sqrt(8 * without_one.var())
-    assert learner.scores.summary()["bias"]["ci95"] == pytest.approx(2.306004 * jackknife, rel=1e-3)
+    assert learner.scores.summary()["scores"]["bias"]["ci95"] == pytest.approx(2.306004 * jackknife, rel=1e-3)
 
 
 def test_a_method_an_objective_and_a_source_each_add_a_figure():

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fewshot import presets
-from fewshot.reports.results import read_result
+from fewshot.reports.results import Result
 from fewshot.runs.folder import MAY_CHANGE
 from tests.helpers import REPOSITORY
 
@@ -31,15 +31,15 @@ def test_each_row_has_results_of_its_present_settings(script):
     # A preset that starts from another's network must show that it gains by it.
     assert not [name for name in presets.names() if presets.settings(name).get("pretrain")]
     for name, row in rows.items():
-        result = read_result(script.RESULTS / name)
+        result = Result.read(script.RESULTS / name)
         assert (
-            result["training"]["finished"]
-            and result["episodes"] >= (200 if row.data == "cartpole" else 600)
-            and (row.paper or row.head or not result["transductive"])
+            result.training.finished
+            and result.episodes >= (200 if row.data == "cartpole" else 600)
+            and (row.paper or row.head or not result.transductive)
         ), name
         # A result leaves out the settings that only say how a run executes.
         settings = {key: value for key, value in row.settings().items() if key not in MAY_CHANGE}
-        assert {key: result["training"]["settings"].get(key) for key in settings} == settings, name
+        assert {key: result.training.settings.get(key) for key in settings} == settings, name
 
 
 def test_a_row_is_tested_once_and_never_continues_a_run_of_another_length(script, cli, monkeypatch, tmp_path):
@@ -56,7 +56,7 @@ def test_a_row_is_tested_once_and_never_continues_a_run_of_another_length(script
     monkeypatch.setattr(script, "configure_process", lambda: None)
     reproduce(2)
     [tested], [published] = tmp_path.glob("runs/reproduce/*/results/sinusoid-*.json"), script.RESULTS.iterdir()
-    assert read_result(published)["loss"] == read_result(tested)["loss"]
+    assert Result.read(published).scores == Result.read(tested).scores
     written = tested.stat().st_mtime_ns
     reproduce(2)
     assert tested.stat().st_mtime_ns == written

@@ -16,10 +16,14 @@ import datamodules
 import fewshot
 from fewshot import InputError, presets
 from fewshot.reports import grid, plots
-from fewshot.reports.results import read_result, result_bytes
+from fewshot.reports.results import Result
 from tests.helpers import stored
 
 QUICK = "--trainer.limit_val_batches 0 --trainer.logger false"
+
+
+def read_result(path):
+    return Result.read(path).as_dict()
 
 
 @pytest.fixture
@@ -146,7 +150,7 @@ def made_up(cli):
         result = json.loads(json.dumps(real)) | changes
         result["training"]["settings"]["model.lr"] = result["model"]["init_args"]["lr"] = setting
         result |= {"episodes": len(accuracies), "per_episode": {"accuracy": [*accuracies], "loss": [*(1 - accuracies)]}}
-        Path(name).write_bytes(result_bytes(result))
+        Path(name).write_bytes(Result.of(result).to_bytes())
         return name
 
     return write
@@ -277,7 +281,7 @@ def test_twelve_long_names_neither_overlap_nor_leave_the_figure(made_up):
     random, results, names = np.random.default_rng(0), {}, {}
     for method, shots in np.ndindex(12, 2):
         path = made_up(f"{method}-{shots}.json", random.uniform(0.4, 0.9, 20), method, shots=1 + 4 * shots)
-        results[path], names[path] = read_result(Path(path)), f"_{method} a method with a very long name, at $1 " * 2
+        results[path], names[path] = Result.read(Path(path)), f"_{method} a method with a very long name, at $1 " * 2
     cells = grid.cells_of(results, names, None)
     for figure in (plots.rankings(cells), plots.against_shots(cells), plots.against_steps(cells)):
         figure.draw_without_rendering()
