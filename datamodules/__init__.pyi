@@ -19,11 +19,13 @@ from .sources.cifar import FC100 as FC100
 from .sources.from_dataset import FromDataset as FromDataset
 from .sources.from_gymnasium import FromGymnasium as FromGymnasium
 from .sources.from_learn2learn import FromLearn2Learn as FromLearn2Learn
+from .sources.gaussian_process import GaussianProcess as GaussianProcess
 from .sources.generator import TaskGenerator as TaskGenerator
 from .sources.image_folder import ImageFolder as ImageFolder
 from .sources.mini_imagenet import MiniImageNet as MiniImageNet
 from .sources.navigation import Navigation as Navigation
 from .sources.omniglot import Omniglot as Omniglot
+from .sources.pixels import Pixels as Pixels
 from .sources.random_mdp import RandomMDP as RandomMDP
 from .sources.sinusoid import Sinusoid as Sinusoid
 from .sources.subspace import Subspace as Subspace

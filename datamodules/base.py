@@ -11,7 +11,7 @@ from datamodules.sampling.classes import ClassTasks, MiniBatches
 from datamodules.sampling.episode import Episode, EpisodeSize, Split
 from datamodules.sampling.loader import EpisodeLoader
 from datamodules.sampling.randomness import Draws
-from datamodules.sampling.shapes import Count, Ranges, Shapes, bounds, size_and_shapes
+from datamodules.sampling.shapes import Count, Points, Ranges, Shapes, bounds, size_and_shapes
 from datamodules.sampling.tasks import Tasks
 from datamodules.storage.memory import require_memory
 from datamodules.stream import TaskStream
@@ -122,6 +122,10 @@ class EpisodicDataModule(TaskStream):
         if isinstance(shapes, Ranges):
             ranges = {"ways": shapes.way_range, "shots": shapes.shot_range}
             protocol |= {name: [least, most] for name, (least, most) in ranges.items() if least < most}
+        elif isinstance(shapes, Points):
+            least, most = shapes.shot_range
+            protocol |= {"shots": [least, most] if least < most else least}
+            protocol |= {"queries": None if shapes.total else shapes.queries}
         elif shapes:
             protocol = dict.fromkeys(protocol)
         return protocol | {"sampling": self.sampling, "query_imbalance": self.query_imbalance}
@@ -205,6 +209,8 @@ class EpisodicDataModule(TaskStream):
         """Episode `index` of a split, with no task dimension."""
         tasks, draws, size = self.tasks(split), Draws(self._seed(split), split, [index]), self.size(split)
         shapes = self.shapes(split)
+        if shapes and (sizes := shapes.sizes(draws)):
+            return tasks.draw(draws, sizes[0]).select(0)
         return (tasks.draw_shaped(draws, size, shapes) if shapes else tasks.draw(draws, size)).select(0)
 
     def dimensions(self) -> Dimensions:

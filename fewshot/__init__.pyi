@@ -1,8 +1,11 @@
 from .adaptation.backbone import Backbone as Backbone
 from .adaptation.objectives import Classification as Classification
 from .adaptation.objectives import Dense as Dense
+from .adaptation.objectives import Gaussian as Gaussian
+from .adaptation.objectives import Grouped as Grouped
 from .adaptation.objectives import MultiLabel as MultiLabel
 from .adaptation.objectives import Objective as Objective
+from .adaptation.objectives import Pixels as Pixels
 from .adaptation.objectives import Regression as Regression
 from .adaptation.optimisers import Adam as Adam
 from .adaptation.optimisers import InnerOptimiser as InnerOptimiser
@@ -19,11 +22,15 @@ from .cli.process import configure_process as configure_process
 from .cli.process import keep_freed_memory as keep_freed_memory
 from .learners.base import MetaLearner as MetaLearner
 from .learners.embedding import EmbeddingLearner as EmbeddingLearner
+from .learners.gaussian import GaussianLearner as GaussianLearner
 from .learners.learner import Learner as Learner
 from .learners.transductive import TransductiveLearner as TransductiveLearner
 from .methods.anil import ANIL as ANIL
 from .methods.baselinepp import BaselinePlusPlus as BaselinePlusPlus
 from .methods.boil import BOIL as BOIL
+from .methods.cavia import CAVIA as CAVIA
+from .methods.cnp import CNP as CNP
+from .methods.dkt import DeepKernelGP as DeepKernelGP
 from .methods.feat import FEAT as FEAT
 from .methods.finetune import Finetune as Finetune
 from .methods.fomaml import FOMAML as FOMAML
@@ -45,6 +52,7 @@ from .methods.relation import RelationNetwork as RelationNetwork
 from .methods.reptile import Reptile as Reptile
 from .methods.ridge import Ridge as Ridge
 from .methods.simpleshot import SimpleShot as SimpleShot
+from .methods.tnp import TNP as TNP
 from .methods.transductive.alphatim import AlphaTIM as AlphaTIM
 from .methods.transductive.bdcspn import BDCSPN as BDCSPN
 from .methods.transductive.laplacianshot import LaplacianShot as LaplacianShot
@@ -56,6 +64,7 @@ from .networks.conv4 import Conv4 as Conv4
 from .networks.mlp import MLP as MLP
 from .networks.pretrained import Pretrained as Pretrained
 from .networks.resnet12 import ResNet12 as ResNet12
+from .networks.siren import SIREN as SIREN
 from .presets import InputError as InputError
 from .reports.dashboard import Dashboard as Dashboard
 from .reports.scoring import evaluate as evaluate

@@ -89,6 +89,12 @@ class EpisodeLoader(Loader):
 
         if self.shapes is None:
             return batch(tasks.draw(Draws(self.seed, self.split, indices), self.size), indices, self.size.ways)
+        if sizes := self.shapes.sizes(Draws(self.seed, self.split, indices)):
+            by_size = defaultdict(list)
+            for index, size in zip(indices, sizes, strict=True):
+                by_size[size].append(index)
+            drawn = ((tasks.draw(Draws(self.seed, self.split, own), size), own) for size, own in by_size.items())
+            return MixedBatch([batch(episodes, own, None) for episodes, own in drawn], total, self.shapes.variety)
         alike: dict[Any, dict[int, Episode]] = defaultdict(dict)
         for index in indices:
             ways = self.size.ways and self.shapes.ways(Draws(self.seed, self.split, [index]), tasks.class_count)

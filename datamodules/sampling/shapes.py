@@ -51,6 +51,10 @@ class Shapes(ABC):
         """How many shapes the episodes' tensors can have."""
         return math.inf
 
+    def sizes(self, draws: Draws) -> list[EpisodeSize] | None:
+        """Each episode's size, for any number at once, under a rule that gives all of an episode's classes one."""
+        return None
+
     def ways(self, draws: Draws, classes: float) -> int:
         return int(_between(draws, *self.way_bounds(classes), 1)[0])
 
@@ -88,6 +92,43 @@ class Ranges(Shapes):
     def variety(self) -> float:
         (fewest, most), spread = self.way_range, self.shot_range[1] - self.shot_range[0]
         return math.inf if self.imbalance else (most - fewest + 1) * (1 + spread * (fewest + most) / 2)
+
+
+@dataclass(frozen=True)
+class Points(Shapes):
+    """Regression tasks whose shots are uniform between their bounds.
+
+    Attributes:
+        queries: The fewest. Their number is uniform from there to as many as make `total` points.
+        alike: How many consecutive tasks share their sizes.
+    """
+
+    shot_range: tuple[int, int]
+    queries: int
+    total: int
+    alike: int
+
+    def way_bounds(self, classes: float) -> tuple[int, int]:
+        return 1, 1
+
+    def sizes(self, draws: Draws) -> list[EpisodeSize]:
+        first, second = Draws(draws.seed, f"{draws.stream}/sizes", (draws.indices // self.alike).tolist()).uniform(2).T
+        least, most = self.shot_range
+        shots = least + (first * (most - least + 1)).astype(np.int64)
+        queries = self.queries + (second * np.maximum(1, self.total - shots - self.queries + 1)).astype(np.int64)
+        return [EpisodeSize(None, *pair) for pair in zip(shots.tolist(), queries.tolist(), strict=True)]
+
+    def balanced_counts(self, draws: Draws, sizes: Ids) -> tuple[Ids, int]:
+        [size] = self.sizes(draws)
+        return np.array([size.shots]), size.queries
+
+    def most_examples(self, classes: float) -> tuple[int, int]:
+        return self.shot_range[1], max(self.queries, self.total - self.shot_range[0])
+
+    @property
+    def variety(self) -> float:
+        shots = range(self.shot_range[0], self.shot_range[1] + 1)
+        return sum(max(1, self.total - count - self.queries + 1) for count in shots)
 
 
 class MetaDataset(Shapes):

@@ -1,5 +1,6 @@
 """What a task is: its loss, its named metrics and their directions, and the one that picks the best checkpoint."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -8,12 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules import Episode, InputError
-from fewshot.adaptation.task import Predictor, one_hot
+from fewshot.adaptation.task import Predictor, current_settings, one_hot
 from fewshot.recipes.recording import Recorded
 
-ObjectiveName = Literal["classification", "regression", "multilabel", "dense"]
+ObjectiveName = Literal["classification", "regression", "multilabel", "dense", "gaussian", "grouped", "pixels"]
 Direction = Literal["min", "max"]
 IGNORED = -100  # As in torch's cross-entropy.
+# The central 90% of a Gaussian lies within this many standard deviations.
+_Z_90 = 1.6448536
+# A perfect fit scores 100 dB, and not infinity.
+_LEAST_ERROR = 1e-10
+GROUPED_METHODS = (
+    "With both a label and a task, a support set may lack a class, so the method needs a head of its own. Use "
+    "MixedLogistic, or MAML or one of its relatives."
+)
 
 
 class Objective(Recorded):
@@ -28,6 +37,8 @@ class Objective(Recorded):
     classifies: ClassVar[bool] = False
     #: Whether predictions are logits, whose scale a head may learn, rather than values.
     gives_logits: ClassVar[bool] = False
+    #: Whether predictions are the targets' means, followed by the logs of their standard deviations.
+    has_variance: ClassVar[bool] = False
 
     def __init__(self) -> None:
         pass
@@ -35,6 +46,10 @@ class Objective(Recorded):
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """A mean over the examples."""
         raise NotImplementedError
+
+    def outer_loss(self, loss: Tensor) -> Tensor:
+        """What the outer loop descends, given one task's query loss. Results and the inner loop keep `loss` itself."""
+        return loss
 
     def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Scalars besides the loss, by name."""
@@ -97,6 +112,75 @@ class Regression(Objective):
         return (predictions - targets).square().mean()
 
 
+class Pixels(Regression):
+    """Mean squared error of colours in [0, 1], with the peak signal-to-noise ratio in decibels as `psnr`.
+
+    The outer loop descends the error's log, so that an easy image counts for as much as a hard one.
+    """
+
+    name, monitor = "pixels", "psnr"
+    directions: ClassVar[Mapping[str, Direction]] = {"loss": "min", "psnr": "max"}
+
+    def outer_loss(self, loss: Tensor) -> Tensor:
+        return (loss + _LEAST_ERROR).log()
+
+    def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"psnr": -10 * (self.loss(predictions, targets) + _LEAST_ERROR).log10()}
+
+
+class Gaussian(Objective):
+    """Minus the log-likelihood of (N, targets) values, under (N, 2 × targets) means and log standard deviations.
+
+    `mse` is the means' squared error. `coverage` is the share of all an evaluation's values that lie in their
+    central 90% intervals. The source's own metrics, such as `psnr`, are of the means.
+    """
+
+    name, monitor, has_variance = "gaussian", "log_likelihood", True
+    directions: ClassVar[Mapping[str, Direction]] = {
+        "loss": "min",
+        "log_likelihood": "max",
+        "mse": "min",
+        "psnr": "max",
+    }
+
+    def _standardised(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The errors in standard deviations, and the logs of those."""
+        fits = targets.ndim == 2 and predictions.shape == (len(targets), 2 * targets.shape[1])
+        needs = "a mean and a log standard deviation for each floating-point target"
+        self._require(fits and targets.is_floating_point(), needs, predictions, targets)
+        mean, log_std = predictions.chunk(2, 1)
+        return (targets - mean) * (-log_std).exp(), log_std
+
+    def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        errors, log_std = self._standardised(predictions, targets)
+        return (errors.square() / 2 + log_std).mean() + math.log(2 * math.pi) / 2
+
+    def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        metrics, mean = {"log_likelihood": -self.loss(predictions, targets)}, predictions.chunk(2, 1)[0]
+        metrics["mse"] = (mean - targets).square().mean()
+        source = OBJECTIVES.get(current_settings().objective or "")
+        return metrics | (source.metrics(mean, targets) if isinstance(source, Regression) else {})
+
+    def statistics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        covered = (self._standardised(predictions, targets)[0].abs() <= _Z_90).to(predictions.dtype)
+        return {"covered": covered.sum(), "values": torch.ones_like(covered).sum()}
+
+    def pooled_metrics(self, totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"coverage": totals["covered"] / totals["values"]}
+
+    def as_outputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        raise InputError("This method predicts no variance. Use TNP, CNP, DeepKernelGP or a gradient method.")
+
+
+class Grouped(Classification):
+    """Cross-entropy where labels mean the same in every task, and a support set may lack some of them."""
+
+    name, monitor, classifies = "grouped", "loss", False
+
+    def as_outputs(self, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        raise InputError(GROUPED_METHODS)
+
+
 class MultiLabel(Objective):
     """Binary cross-entropy of a logit for each label, and targets of the same shape that are 0 or 1.
 
@@ -151,7 +235,7 @@ class Dense(Objective):
         raise InputError("A head on flat features cannot label each position. Use MAML or one of its relatives.")
 
 
-OBJECTIVES = {kind.name: kind() for kind in (Classification, Regression, MultiLabel, Dense)}
+OBJECTIVES = {kind.name: kind() for kind in (Classification, Regression, MultiLabel, Dense, Gaussian, Grouped, Pixels)}
 
 
 def objective_named(objective: "str | Objective") -> Objective:

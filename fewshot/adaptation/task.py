@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributions import Normal
 
 from datamodules import InputError
 from datamodules.sampling.nested import Nested, tensors
@@ -17,6 +18,7 @@ from fewshot.adaptation.precision import exact_kernels
 
 T = TypeVar("T")
 Predictor = Callable[[Nested], Tensor]
+Predictive = Callable[[Nested], Normal]
 Weights = dict[str, Tensor]
 
 
@@ -75,12 +77,13 @@ def running(
         yield
 
 
-def check_support(support_x: Nested, support_y: Tensor | None) -> None:
+def check_support(support_x: Nested, support_y: Tensor | None, may_be_empty: bool = False) -> None:
     """Refuse a support set whose parts are not tensors of one length."""
     parts = tensors(support_x) + ([] if support_y is None else [support_y])
     if not tensors(support_x) or not all(isinstance(part, Tensor) for part in parts):
         raise InputError("The support targets must be a torch tensor, and the inputs one, or a dict or tuple of them.")
-    if not all(part.ndim for part in parts) or {len(part) for part in parts} != {len(parts[-1]) or None}:
+    lengths = {len(part) if part.ndim else None for part in parts}
+    if len(lengths) > 1 or None in lengths or (0 in lengths and not may_be_empty):
         raise InputError(
             "The support set needs one or more inputs, and a target for each, but their shapes are "
             f"{' and '.join(str(tuple(part.shape)) for part in parts)}."
@@ -123,7 +126,7 @@ def class_means(features: Tensor, support_y: Tensor) -> Tensor:
 
 def squared_distances(queries: Tensor, points: Tensor) -> Tensor:
     """‖query − point‖² for every pair, without forming the differences."""
-    centre = points.mean(0).detach()  # Centring keeps the expansion accurate far from the origin.
+    centre = points.mean(0).detach() if len(points) else 0  # This keeps the expansion accurate far from the origin.
     queries, points = queries - centre, points - centre
     return queries.square().sum(1, keepdim=True) - 2 * queries @ points.T + points.square().sum(1)
 

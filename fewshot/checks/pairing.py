@@ -10,7 +10,7 @@ from datamodules import ClassTasks, Episode, EpisodicDataModule, InputError, Spl
 from datamodules.sampling.loader import require_every_class
 from datamodules.sampling.nested import tensors
 from fewshot.adaptation.normalisation import require_running_statistics
-from fewshot.adaptation.objectives import objective_named
+from fewshot.adaptation.objectives import GROUPED_METHODS, objective_named
 from fewshot.adaptation.probing import on_either, probing
 from fewshot.adaptation.task import no_graph, running
 from fewshot.checks.memory import check_memory
@@ -23,6 +23,8 @@ from fewshot.records.classes import LeakError, TrainingClasses
 def check_pairing(learner: Method, data: EpisodicDataModule, stage: str) -> None:
     """Raise `InputError` unless the learner can run this Trainer stage on this data."""
     name, objective = type(learner).__name__, learner.objective or objective_named(data.objective)
+    if objective.name == "grouped" and not learner.regresses:
+        raise InputError(GROUPED_METHODS)
     if not (objective.classifies or learner.regresses):
         raise InputError(f"{name} only classifies, and this data is {objective.name}. Try MAML or Ridge.")
     if stage == "fit" and learner.supervised != bool(data.supervised_batch):

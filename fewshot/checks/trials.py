@@ -18,11 +18,11 @@ from fewshot.interfaces.trainable import Trainable
 
 def every_metric(learner: Method, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """The metrics that an evaluation of this one task would have, the pooled ones included."""
-    loss, metrics, _ = learner.query_outcome(predictions, targets)
+    metrics = learner.query_outcome(predictions, targets).metrics
     pooled = learner.pooled_metrics(
         {name: torch.as_tensor(x) for name, x in learner.statistics(predictions, targets).items()}
     )
-    return as_metrics(loss, {name: value for name, value in metrics.items() if name != "loss"} | pooled)
+    return as_metrics(metrics["loss"], {name: value for name, value in metrics.items() if name != "loss"} | pooled)
 
 
 @singledispatch
@@ -56,6 +56,7 @@ def _definitions(learner: Method, data: EpisodicDataModule, split: Split) -> tup
         with suppress(InputError):  # A loss of the user's may take predictions that the standard one does not.
             standard = objective_named(objective.name)
             usual = {"loss": standard.loss(made_up, targets)} | standard.metrics(made_up, targets)
+            usual |= standard.pooled_metrics(standard.statistics(made_up, targets))
         try:
             objective_named(data.objective).loss(made_up, targets)
             text = "own ({:.4g})"

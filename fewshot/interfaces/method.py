@@ -5,14 +5,15 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 
-from datamodules import Episode, EpisodicDataModule
+from datamodules import Episode, EpisodicDataModule, InputError
 from datamodules.sampling.nested import Nested
 from fewshot.adaptation.forward import Conditioned, run_network
 from fewshot.adaptation.kept_statistics import KeptStatistics
 from fewshot.adaptation.normalisation import Measured, Normalisation, norm_layers
 from fewshot.adaptation.objectives import Direction, Objective, objective_named, undeclared
-from fewshot.adaptation.task import Outcome, Predictor, Weights, current_settings
+from fewshot.adaptation.task import Outcome, Predictive, Predictor, Weights, current_settings
 from fewshot.interfaces.metrics import as_metrics
 from fewshot.interfaces.plan import Footprint
 from fewshot.interfaces.trainable import Trainable
@@ -31,6 +32,10 @@ class Method(Trainable):
     regresses: ClassVar[bool] = True
     #: Whether the method trains on ordinary mini-batches, rather than on episodes.
     supervised: ClassVar[bool] = False
+    #: Whether `adapt` takes a support set with no example, and then predicts from its prior.
+    takes_empty_support: ClassVar[bool] = False
+    #: Whether the method has a variance without a network output for it.
+    makes_own_variance: ClassVar[bool] = False
     #: Whether training under `running` estimates the stored statistics.
     estimates_statistics: ClassVar[bool] = False
     #: Where the evaluations of a sweep leave their features for each other.
@@ -45,6 +50,18 @@ class Method(Trainable):
     def adapt_steps(self, support_x: Nested, support_y: Tensor) -> Iterator[Predictor]:
         """The predictor before adapting and after each step, for a method that takes steps."""
         yield self.adapt(support_x, support_y)
+
+    def predictive(self, support_x: Nested, support_y: Tensor) -> Predictive:
+        """`adapt`, as a function from queries to a `torch.distributions.Normal`, for a method that has a variance."""
+        if not self.objective_for(support_y).has_variance:
+            raise InputError(f"{type(self).__name__} predicts no variance, unless it trains with objective='gaussian'.")
+        predict = self.adapt(support_x, support_y)
+
+        def predictive(query_x: Nested) -> Normal:
+            mean, log_std = predict(query_x).chunk(2, 1)
+            return Normal(mean, log_std.exp(), validate_args=False)
+
+        return predictive
 
     def meta_loss(self, episode: Episode) -> Outcome:
         """One task's training loss: by default, the query loss after adapting."""
@@ -102,7 +119,12 @@ class Method(Trainable):
     def query_outcome(self, predictions: Tensor, targets: Tensor) -> Outcome:
         """The loss of these predictions, with the metrics that go with it."""
         loss = self.loss(predictions, targets)
-        return Outcome(loss, as_metrics(loss, self.metrics(predictions.detach(), targets)))
+        metrics = as_metrics(loss, self.metrics(predictions.detach(), targets))
+        return Outcome(self.objective_for(targets).outer_loss(loss), metrics)
+
+    def has_variance(self, targets: Tensor) -> bool:
+        """Whether `predictive` can be called."""
+        return self.makes_own_variance or self.objective_for(targets).has_variance
 
     @property
     def transductive(self) -> bool:

@@ -29,7 +29,8 @@ class Learner(Trainable):
 
     Args:
         network: The module that is trained.
-        optimizer: The outer optimiser: `adam`, `sgd`, `muon` (Adam but for convolution filters), or a class path.
+        optimizer: The outer optimiser: `adam`, `sgd`, `muon` (Adam but for convolution filters), `muon-all` (for
+            weight matrices too), or a class path.
         lr: The outer learning rate.
         weight_decay: Decay of the weight matrices and filters.
         schedule: How the outer rate falls: `constant`, `linear`, `cosine`, `halving`, or a scheduler's class path.

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules import InputError
-from datamodules.errors import require_at_least, require_at_most
+from datamodules.errors import require_at_least
 from fewshot.adaptation.task import Predictor, check_ways
 from fewshot.interfaces.plan import Footprint
 from fewshot.learners.embedding import EmbeddingLearner, feature_size
+from fewshot.networks.attention import attention_layers
 
 
 class InContext(EmbeddingLearner):
@@ -54,14 +54,11 @@ class InContext(EmbeddingLearner):
         super().__init__(network, **kwargs)
         if not outputs:
             raise InputError("Set InContext's `outputs` to the ways, or to the number of regression targets.")
-        require_at_least(1, width=width, layers=layers, heads=heads)
-        require_at_most(1000, layers=layers)
-        if width % heads:
-            raise InputError(f"width must be a multiple of heads, but {width} is not one of {heads}.")
+        require_at_least(1, width=width)
         self.heads = heads
         self.read_input = nn.Linear(feature_size(network, features), width)
         self.read_target = nn.Linear(outputs, width)
-        self.layers = nn.ModuleList(_Layer(width, heads) for _ in range(layers))
+        self.layers = attention_layers(layers, width, heads)
         self.write = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
 
     def footprint(self, training: bool) -> Footprint:
@@ -84,29 +81,3 @@ class InContext(EmbeddingLearner):
             return self.write(tokens).view(tokens.shape[0], *outputs.shape[1:])
 
         return predict
-
-
-class _Layer(nn.Module):
-    """A pre-norm transformer layer in which `tokens` attend to `context`."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.norm = nn.LayerNorm(width)
-        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
-        self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
-        )
-        # Attention starts as a similarity, which spares training the long plateau of finding that out.
-        nn.init.eye_(self.query.weight)
-        nn.init.eye_(self.key.weight)
-
-    def forward(self, tokens: Tensor, context: Tensor) -> Tensor:
-        context = self.norm(context)
-        query, key, value = (
-            x.unflatten(1, (self.heads, -1)).transpose(0, 1)
-            for x in (self.query(self.norm(tokens)), self.key(context), self.value(context))
-        )
-        attention = F.softmax(query @ key.mT / query.shape[-1] ** 0.5, dim=-1)
-        tokens = tokens + self.mix((attention @ value).transpose(0, 1).flatten(1))
-        return tokens + self.feed_forward(tokens)

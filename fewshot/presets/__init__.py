@@ -18,7 +18,7 @@ from datamodules.errors import InputError
 Entry = dict[str, Any]
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_FILES = ("parts", "sinusoid", "subspace", "omniglot", "recipes", "own-data", "reinforcement", "paper")
+_FILES = ("parts", "sinusoid", "gp", "pixels", "subspace", "omniglot", "recipes", "own-data", "reinforcement", "paper")
 _REWARDED = ("navigation", "bandit", "mdp", "cartpole")
 _PARTS = ("data/", "method/", "part/", "recipe/")
 

@@ -37,3 +37,7 @@ method/finetune:
 method/unicorn: {classifies: true, about: "UNICORN-MAML: a head that starts from one vector", model: {class_path: fewshot.UnicornMAML}}
 method/rl2: {about: "RL²: a recurrent policy that learns as it plays", model: {class_path: fewshot.RL2}}
 method/mixed: {about: A mixed-effects model with learned features (regression), model: {class_path: fewshot.MixedEffects}}
+method/cavia: {about: "CAVIA: only a context vector adapts", model: {class_path: fewshot.CAVIA}}
+method/cnp: {about: A conditional neural process (regression), model: {class_path: fewshot.CNP}}
+method/tnp: {about: A transformer neural process (regression), model: {class_path: fewshot.TNP}}
+method/dkt: {about: A deep-kernel Gaussian process (regression), model: {class_path: fewshot.DeepKernelGP}}

@@ -147,6 +147,8 @@ class Result:
         name = self.method
         if self.model.get("init_args", {}).get("any_ways") and name not in _WITH_THEIR_OWN_HEAD:
             name += " with a cosine head"
+        if (kernels := self.model.get("init_args", {}).get("kernels", 1)) != 1 and name == "DeepKernelGP":
+            name += f" with {kernels} kernels"
         return f"{name} on {self.network_of}" if self.network_of else name
 
     @property

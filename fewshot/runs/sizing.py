@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from datamodules import ClassTasks, EpisodicDataModule, Split, TaskStream
+from datamodules import ClassTasks, EpisodicDataModule, Pixels, Split, TaskStream
 from datamodules.base import Dimensions
 from fewshot import presets
 from fewshot.adaptation.precision import cpu_has_bfloat16
@@ -28,10 +28,12 @@ class Machine(NamedTuple):
 def fill_sizes(model: Recipe, dimensions: Dimensions) -> None:
     """Set each null `input_shape`, `outputs` and `classes` of a learner and its network, in place."""
     sizes = dimensions._asdict() | {"input_shape": list(dimensions.input_shape)}
-    arguments = model.get("init_args", {})
+    arguments, method = model.get("init_args", {}), resolve(model["class_path"], None)
+    if arguments.get("objective") == "gaussian" and not getattr(method, "makes_own_variance", False):
+        sizes["outputs"] *= 2
     _fill(arguments, sizes)
     if network := arguments.get("network"):
-        if arguments.get("any_ways") or not getattr(resolve(model["class_path"], None), "needs_head", False):
+        if arguments.get("any_ways") or not getattr(method, "needs_head", False):
             del sizes["outputs"]
         _fill(network.get("init_args", {}), sizes)
 
@@ -44,6 +46,8 @@ def sizes_that_fit(data: TaskStream, arguments: dict[str, object], typed: Collec
     """Lower values for those of the episode sizes that the user's data cannot fill, and that the user did not type."""
     # A benchmark's protocol is not to be bent.
     if not (isinstance(data, EpisodicDataModule) and data.splitter and data.sampling == "uniform"):
+        return {}
+    if isinstance(data, Pixels):  # Its examples are an image's pixels, and not a class's images.
         return {}
     splits: tuple[Split, ...] = ("train", "val", "test")
     classes = [tasks.classes for tasks in map(data.load, splits) if isinstance(tasks, ClassTasks) and tasks.classes]

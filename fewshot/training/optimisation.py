@@ -19,7 +19,9 @@ from fewshot.training.muon import Muon
 
 #: A built-in name, a class path, a `class_path` with its `init_args`, or a function that builds one.
 Choice = str | dict[str, Any] | Callable[..., Any]
-_OPTIMIZERS = ("adam", "muon", "sgd")
+_OPTIMIZERS = ("adam", "muon", "muon-all", "sgd")
+# Layers with fewer inputs or outputs, such as the first and the last, do better under Adam.
+_THINNEST_MATRIX = 8
 _SCHEDULES = ("constant", "linear", "cosine", "halving")
 
 
@@ -61,6 +63,8 @@ class OuterLoop:
             ]
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, lr)
+        if self.optimizer == "muon-all":
+            return Muon(groups, (w for w in decayed if min(w.shape[:2]) > _THINNEST_MATRIX), lr=lr, weight_decay=0.0)
         if self.optimizer == "muon":
             return Muon(groups, (w for w in decayed if w.ndim == 4), lr=lr, weight_decay=0.0)
         if self.optimizer == "adam":
