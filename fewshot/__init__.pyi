@@ -37,6 +37,7 @@ from .methods.fomaml import FOMAML as FOMAML
 from .methods.imaml import ImplicitMAML as ImplicitMAML
 from .methods.incontext import InContext as InContext
 from .methods.joint import Joint as Joint
+from .methods.learned_rates import LearnedRateMAML as LearnedRateMAML
 from .methods.logistic import Logistic as Logistic
 from .methods.lstm import LSTMMetaLearner as LSTMMetaLearner
 from .methods.maml import MAML as MAML
