@@ -1,7 +1,7 @@
 """The base of every DataModule of support and query sets."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -28,7 +28,7 @@ class Dimensions(NamedTuple):
 
     Attributes:
         input_shape: The shape of one input, or of the first of its tensors.
-        outputs: The ways of a training episode, or else the size of a target.
+        outputs: The ways of a training episode, or else the shared labels, or the size of a target.
         classes: The number of training classes, where mini-batches carry global labels.
     """
 
@@ -104,6 +104,11 @@ class EpisodicDataModule(TaskStream):
     def objective(self) -> str:
         """What the tasks are. A source of `multilabel` or `dense` tasks sets this attribute."""
         return "classification" if self.eval_size.ways else "regression"
+
+    @property
+    def shared_labels(self) -> Sequence[str]:
+        """Under the `grouped` objective, the labels that all tasks share, in the order of their numbers."""
+        return ()
 
     def idle_options(self) -> dict[str, str]:
         """The options that the other settings leave without effect, each with the reason."""
@@ -217,7 +222,8 @@ class EpisodicDataModule(TaskStream):
         """The sizes that a network must be built for."""
         x, y, _, _ = self.sample("train")
         classes = self.size("train").ways if self.supervised_batch else None
-        return Dimensions(tuple(nested.tensors(x)[0].shape[1:]), self.train_size.ways or y[0].numel(), classes)
+        outputs = self.train_size.ways or len(self.shared_labels) or y[0].numel()
+        return Dimensions(tuple(nested.tensors(x)[0].shape[1:]), outputs, classes)
 
     def _evaluation_batch(self, split: Split) -> int:
         fitting = _EVALUATION_BATCH_BYTES // (sum(self.examples(split)) * self._example_bytes(split))

@@ -47,6 +47,7 @@ from .methods.metabaseline import MetaBaseline as MetaBaseline
 from .methods.metacurvature import MetaCurvature as MetaCurvature
 from .methods.metasgd import MetaSGD as MetaSGD
 from .methods.mixed import MixedEffects as MixedEffects
+from .methods.mixed_logistic import MixedLogistic as MixedLogistic
 from .methods.protomaml import ProtoMAML as ProtoMAML
 from .methods.protonet import ProtoNet as ProtoNet
 from .methods.relation import RelationNetwork as RelationNetwork

@@ -50,6 +50,9 @@ class DatasetItems(Items):
     target: str | None = None
     with_targets: bool = False
     levels: Levels | None = None
+    #: A key that is no input, and each item's target where that is not the item's own.
+    unused: str | None = None
+    targets: Ids | None = None
 
     random = True
 
@@ -62,17 +65,24 @@ class DatasetItems(Items):
         if not isinstance(item, Mapping):
             return item[0], item[1]
         targets = [self.target] if self.target else [key for key in _TARGET_KEYS if key in item]
-        keys = self.inputs or [key for key in item if key not in targets and not isinstance(item[key], str)]
+        keys = self.inputs or [
+            key for key in item if key not in (*targets, self.unused) and not isinstance(item[key], str)
+        ]
         if len(targets) != 1 or not keys or targets[0] in keys or not {*keys, *targets} <= item.keys():
             raise InputError(f"The items have the keys {list(item)}. Name one as `target`, and others as `inputs`.")
         return item[keys[0]] if len(keys) == 1 else {key: item[key] for key in keys}, item[targets[0]]
 
     def gather(self, ids: Ids) -> Nested:
-        pairs = (self.pair(int(row)) for row in (ids if len(ids) else [0]))
-        items = [(self._input(x), _target(y)) if self.with_targets else self._input(x) for x, y in pairs]
+        items = [self._item(int(row)) for row in (ids if len(ids) else [0])]
         if len({tuple(x.shape for x in nested.tensors(item)) for item in items}) > 1:
             raise InputError("The data set's inputs differ in shape. Pass `size`, or resize or pad in its transform.")
         return nested.take(nested.stack(items), slice(len(ids)))
+
+    def _item(self, row: int) -> Nested:
+        x, y = self.pair(row)
+        if not self.with_targets:
+            return self._input(x)
+        return self._input(x), _target(y) if self.targets is None else torch.tensor(self.targets[row])
 
     def _input(self, x: Any) -> Nested:
         if isinstance(x, Mapping):
@@ -128,6 +138,8 @@ class FromDataset(EpisodicDataModule):
         dataset: Its inputs may be tensors, arrays or PIL images, or dicts or tuples of them.
         labels: Each item's class. By default the data set's `targets`, or else one pass over it.
         objective: Under any but `classification`, `labels` names each item's task, and the item holds its target.
+        task: Each item's task, such as its patient, or where items are dicts the key of that. The labels then mean
+            the same in every task, and the split is by task.
         inputs: Where items are dicts, the keys of the inputs. By default, all but the target and texts.
         target: Where items are dicts, the key of the label. By default `label`, `labels`, `target` or `y`.
         size: Squash PIL images to RGB squares of this side.
@@ -145,6 +157,7 @@ class FromDataset(EpisodicDataModule):
         *,
         labels: Sequence[Any] | None = None,
         objective: Literal["classification", "regression", "multilabel", "dense"] = "classification",
+        task: Sequence[Any] | str | None = None,
         inputs: Sequence[str] | None = None,
         target: str | None = None,
         size: int | None = None,
@@ -156,17 +169,21 @@ class FromDataset(EpisodicDataModule):
     ) -> None:
         require_one_of(("classification", "regression", "multilabel", "dense"), objective=objective)
         grouped = objective != "classification"
-        if grouped and (labels is None or kwargs.setdefault("ways", None)):
-            raise InputError(f"{objective} tasks have no `ways`, and need `labels`: the task of each item.")
+        if grouped:
+            task, labels = labels if task is None else task, None
+        if (grouped or task is not None) and (task is None or kwargs.setdefault("ways", None)):
+            raise InputError(f"These {objective} tasks have no `ways`, and need `task` or `labels`: each item's task.")
         super().__init__(**kwargs)
-        self.objective, self.labels = objective, labels
+        self.objective = objective if grouped or task is None else "grouped"
+        self.labels, self.task = labels, task
         self.items = DatasetItems(
             dataset, ImageFormat(size) if size else None, inputs, target, grouped, stated_levels(levels)
         )
+        self.items.unused = task if isinstance(task, str) else None
         self.splitter = Splitter(split_seed, val_classes, test_classes)
 
     @cached_property
-    def _all(self) -> ClassTasks:
+    def _labels(self) -> Sequence[Any]:
         labels, dataset = self.labels, self.items.dataset
         if labels is None and getattr(dataset, "target_transform", None) is None:
             labels = getattr(dataset, "targets", None)
@@ -175,7 +192,30 @@ class FromDataset(EpisodicDataModule):
                 labels = [self.items.pair(i)[1] for i in range(len(dataset))]
         if len(labels) != len(dataset):
             raise InputError(f"There are {len(labels)} labels for {len(dataset)} items. Pass `labels`.")
-        return dataset_tasks(with_depth(self.items), labels)
+        return labels
+
+    @cached_property
+    def shared_labels(self) -> list[str]:
+        """Sorted, and as numbers if they are, so that labels from 0 upwards keep their values."""
+        names = set(map(label_name, self._labels)) if self.objective == "grouped" else set()
+        return sorted(names, key=int) if all(name.lstrip("-").isdecimal() for name in names) else sorted(names)
+
+    @cached_property
+    def _all(self) -> ClassTasks:
+        items, tasks = with_depth(self.items), self.task
+        if tasks is None:
+            return dataset_tasks(items, self._labels)
+        if isinstance(tasks, str):
+            if not (isinstance(first := items.dataset[0], Mapping) and tasks in first):
+                raise InputError(f"The items have no key {tasks!r}. Pass `task` as a list, with each item's task.")
+            tasks = [items.dataset[i][tasks] for i in range(len(items))]
+        if len(tasks) != len(items):
+            raise InputError(f"There are {len(tasks)} tasks or labels for {len(items)} items. Give one for each.")
+        if self.objective == "grouped":
+            places = {name: place for place, name in enumerate(self.shared_labels)}
+            numbers = np.array([places[label_name(label)] for label in self._labels])
+            items = replace(items, with_targets=True, targets=numbers)
+        return dataset_tasks(items, tasks)
 
     def load(self, split: Split) -> ClassTasks:
         classes = self._all.classes

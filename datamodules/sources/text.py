@@ -15,6 +15,7 @@ from datamodules.base import EpisodicDataModule
 from datamodules.errors import InputError
 from datamodules.sampling.classes import ClassTasks, rows_by_class
 from datamodules.sampling.episode import Split
+from datamodules.sampling.groups import LabelledGroups, answered_rows, class_numbers, shared_labels
 from datamodules.sampling.splitting import Splitter
 from datamodules.storage.cache import Pixels, cached_images
 from datamodules.storage.copies import distinct
@@ -25,7 +26,7 @@ from datamodules.storage.names import folded
 from datamodules.storage.notices import Notices
 from datamodules.storage.sentences import SentenceModel, TextFormat, checked_text
 from datamodules.tables.files import idle_reading, read_table
-from datamodules.tables.raw import Reading
+from datamodules.tables.raw import RawTable, Reading
 
 _TEXTS_AT_ONCE = 1024
 
@@ -48,6 +49,8 @@ class Text(EpisodicDataModule):
         root: A CSV file, a workbook or a Parquet file.
         text: The column of texts.
         label: The column of classes.
+        task: A column that names each text's task, such as its author. The labels then mean the same in every task,
+            and the split is by task.
         backbone: Any sentence-transformers model. `NAME@REVISION` pins its revision.
         prompt: What goes before each text, such as E5's `query: `. By default, the model's own default prompt.
         min_rows: Leave out classes with fewer texts than this.
@@ -68,6 +71,7 @@ class Text(EpisodicDataModule):
         *,
         text: str = "text",
         label: str = "label",
+        task: str | None = None,
         backbone: str = DEFAULT_TEXT_BACKBONE,
         prompt: str | None = None,
         min_rows: int = 1,
@@ -80,28 +84,38 @@ class Text(EpisodicDataModule):
         queries: int = 5,
         **kwargs: Any,
     ) -> None:
+        if task:
+            kwargs["ways"] = None
         super().__init__(queries=queries, **kwargs)
-        if root is None or folded(text) == folded(label):
+        if root is None or len({folded(name) for name in (text, label, task or "")}) < 3:
             raise InputError("Set --data.root to a table, and --data.text and --data.label to two of its columns.")
+        self.task, self._trained_labels = task, list[str]()
+        if task:
+            self.objective = "grouped"
         self.root, self.text, self.label, self.backbone = Path(root).expanduser(), text, label, backbone
         self.min_rows, self.exact_labels, self.reading = min_rows, exact_labels, Reading(encoding, sheet=sheet)
         self.splitter, self.prompt = Splitter(split_seed, val_classes, test_classes), prompt
         self._trained: TextFormat | None = None
 
     def idle_options(self) -> dict[str, str]:
-        return super().idle_options() | idle_reading(self.root)
+        idle = {"ways": "a task is a group of texts, and not a choice of classes"} if self.task else {}
+        return super().idle_options() | idle | idle_reading(self.root)
 
     def stated_preprocessing(self) -> dict[str, Any]:
         return {"kind": "text", "backbone": self.backbone} | ({} if self.prompt is None else {"prompt": self.prompt})
 
     def preprocessing(self) -> dict[str, Any]:
-        columns = {"text": self.text, "group": self.label, "exact_labels": self.exact_labels}
+        columns: dict[str, Any] = {"text": self.text, "group": self.task or self.label}
+        columns |= {"exact_labels": self.exact_labels}
+        columns |= {"label": self.label, "classes": self.shared_labels} if self.task else {}
         return (self._trained or self._contents[0]).record() | columns
 
     def adopt(self, preprocessing: dict[str, Any] | None) -> None:
         if not preprocessing or preprocessing["kind"] != "text":
             return
-        trained = TextFormat.from_record(preprocessing)
+        trained, self._trained_labels = TextFormat.from_record(preprocessing), preprocessing.get("classes", [])
+        if bool(self._trained_labels) != bool(self.task):
+            raise InputError("A run cannot gain or lose --data.task.")
         # Under another name, such as a pinned revision's, the model must prove to be the same when it is loaded.
         if (trained.backbone != self.backbone and not trained.identity) or self.prompt not in (None, trained.prompt):
             raise InputError(
@@ -112,22 +126,39 @@ class Text(EpisodicDataModule):
         if "_contents" in vars(self) and self._contents[0] != self._trained:
             self.forget("_contents")
 
-    def _texts(self) -> tuple[list[str], list[str]]:
-        """The distinct texts, and their labels."""
-        table = read_table(self.root, [self.text, self.label], self.reading)
-        texts, labels = table.texts(self.text), table.labels(self.label, self.exact_labels)
+    @cached_property
+    def _table(self) -> RawTable:
+        return read_table(self.root, [self.text, self.label, *filter(None, [self.task])], self.reading)
+
+    @property
+    def shared_labels(self) -> list[str]:
+        if not self.task:
+            return []
+        return self._trained_labels or shared_labels(self._table, self.label, self.exact_labels)
+
+    def _texts(self) -> tuple[list[str], list[str], Ids | None]:
+        """The distinct texts, the class or task of each, and with tasks the number of each one's label."""
+        table = self._table
+        texts, labels = table.texts(self.text), table.labels(self.task or self.label, self.exact_labels)
         for row, text in enumerate(texts):
             try:
                 texts[row] = checked_text(text)
             except InputError as error:
                 raise InputError(f"{table.where(self.text, row)}: {error}") from None
         names = [f"row {row + table.header_row}" for row in table.rows]
-        kept = distinct((" ".join(text.split()) for text in texts), labels, names)
-        return [texts[i] for i in kept], [labels[i] for i in kept]
+        plain = [" ".join(text.split()) for text in texts]
+        if not self.task:
+            kept = distinct(plain, labels, names)
+            return [texts[i] for i in kept], [labels[i] for i in kept], None
+        # Two tasks may well label one text differently.
+        numbers = class_numbers(table, self.label, self.shared_labels)
+        answered = set(answered_rows(table, self.label, {"": np.arange(len(table))})[""].tolist())
+        kept = [i for i in distinct(zip(plain, labels, strict=True), numbers.tolist(), names) if i in answered]
+        return [texts[i] for i in kept], [labels[i] for i in kept], numbers[kept]
 
     @cached_property
     def _contents(self) -> tuple[TextFormat, ClassTasks]:
-        texts, labels = self._texts()
+        texts, labels, numbers = self._texts()
         classes = {name: rows for name, rows in rows_by_class(labels).items() if len(rows) >= self.min_rows}
         if not (format := self._trained):
             training = [row for name in self.splitter(classes, "train") for row in classes[name]]
@@ -149,7 +180,12 @@ class Text(EpisodicDataModule):
         stored = cached_images(f"text-{digest}", self.root, [self.root], lambda: (labels, embedded())).items.rows
         if self._trained and not self._trained.identity:  # Format 2 knew a model by its name, and its runs still do.
             digest = digest_of(ascii((self.backbone, texts)).encode())
-        return self._trained or model.format, ClassTasks(Embeddings(stored.view(torch.float32), texts), classes, digest)
+        format, rows = self._trained or model.format, stored.view(torch.float32)
+        if numbers is None:
+            return format, ClassTasks(Embeddings(rows, texts), classes, digest)
+        rows = torch.cat([rows, torch.from_numpy(numbers)[:, None].to(rows)], 1)
+        keys = [f"{task}\n{text}" for task, text in zip(labels, texts, strict=True)]
+        return format, LabelledGroups(Embeddings(rows, keys), classes, digest_of(digest.encode(), numbers.tobytes()))
 
     def load(self, split: Split) -> ClassTasks:
         everything = self._contents[1]

@@ -80,12 +80,14 @@ class TableFormat:
     """Which columns a learner reads, and the scaling that its training rows gave them.
 
     Attributes:
-        group: The label column or, in regression, the task column.
+        group: The task column or, where there is none, the label column.
         target: The column to predict in regression, else `None`.
         mean: Of each of the `inputs`, followed by the target's.
         deviation: Likewise. It is infinite for an input that is not to count.
         columns: Those that are not simply numbers in every row.
         left_out: Why each of the other columns is no feature.
+        label: The label column, where `group` names tasks that share their labels.
+        classes: Those labels.
     """
 
     features: list[str]
@@ -96,6 +98,8 @@ class TableFormat:
     exact_labels: bool = False
     columns: dict[str, Column] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
+    label: str | None = None
+    classes: list[str] = field(default_factory=list)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "TableFormat":

@@ -62,7 +62,7 @@ def fit_format(
         {table.names[table.place(name)] for name in names or ()}
         for names in (declared.ignore, declared.keep, declared.categories)
     )
-    answers = {table.names[table.place(name)] for name in (start.group, start.target) if name}
+    answers = {table.names[table.place(name)] for name in (start.group, start.target, start.label) if name}
     if answers & {table.names[table.place(name)] for name in (*(declared.features or ()), *kept)} or ignored & kept:
         raise InputError("A column can be only one of the label, the task, the target, a feature and ignored.")
     left_out = dict.fromkeys(sorted(ignored - answers), "as asked")

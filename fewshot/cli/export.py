@@ -4,6 +4,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch import Tensor
+
+from datamodules import InputError
 from fewshot.cli.support import Support, support_parser
 from fewshot.serving.export import check_exportable, exported, refuse_transduction
 
@@ -16,9 +19,16 @@ def main(command: str, arguments: Sequence[str]) -> int:
     check_exportable(options.output)
     support = Support(options)
     support.outputs.claim(path := options.output)
-    if support.regresses:
-        refuse_transduction(adapted := support.regression().adapted())
-        file = exported(lambda x: adapted(x.to(*adapted.learner.placement)), [], support.trained, path.suffix)
+    if support.by_task:
+        if support.trained["kind"] != "table":
+            raise InputError("Of the runs that predict for each task, only one on a table's rows can be exported.")
+        refuse_transduction(adapted := (groups := support.groups()).adapted())
+        outputs = len(groups.classes) or 1  # Any variance is left out.
+
+        def predict(x: Tensor) -> Tensor:
+            return adapted(x.to(*adapted.learner.placement))[:, :outputs]
+
+        file = exported(predict, groups.classes, support.trained, path.suffix)
     else:
         fitted = (classifier := support.classifier()).fitted_
         refuse_transduction(fitted.head)

@@ -35,13 +35,8 @@ def main(command: str, arguments: Sequence[str]) -> int:
     add("--bfloat16", action="store_true", help="Run the backbone in bfloat16, which some processors do faster.")
     support = Support(options := parser.parse_args(arguments))
     _check(options, support)
-    if support.regresses:
-        rows = (regression := support.regression()).predict(options.query, options.coverage or _COVERAGE)
-        _write(options, support, ["row", "prediction", "lower", "upper"], rows)
-        if tasks := regression.unanswered:
-            support.unanswered.append(
-                f"{len(tasks):,} task(s) have no support row, and so no prediction: {', '.join(tasks[:20])}"
-            )
+    if support.by_task:
+        _predict_by_task(options, support)
     else:
         refuse_given(options, ("coverage",), "it is for regression")
         _classify(options, support)
@@ -65,6 +60,21 @@ def _check(options: Namespace, support: Support) -> None:
     support.outputs.claim(*filter(None, (options.output, options.save, page)))
 
 
+def _predict_by_task(options: Namespace, support: Support) -> None:
+    from fewshot.serving.group_answers import GroupClassification  # It imports Lightning, which is slow.
+
+    if isinstance(groups := support.groups(), GroupClassification):
+        top = min(options.top or 1, len(groups.classes))
+        _write(options, support, ["row", "label", "confidence", *_runners_up(top)], groups.predict(options.query, top))
+    else:
+        rows = groups.predict(options.query, options.coverage or _COVERAGE)
+        _write(options, support, ["row", "prediction", "lower", "upper"], rows)
+
+
+def _runners_up(top: int) -> list[str]:
+    return [f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "confidence")]
+
+
 def _classify(options: Namespace, support: Support) -> None:
     classifier = support.classifier()
     quality = report.Report(classifier)
@@ -81,7 +91,7 @@ def _classify(options: Namespace, support: Support) -> None:
         top = min(options.top or 1, len(classifier.classes_))
         answers = label_all(classifier, entries, count, top, lambda *fault: support.skip(options.query, *fault))
         header = ["path" if support.files.layout.kind == "image" else "row", "label", "confidence", "familiarity"]
-        header += [f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "confidence")]
+        header += _runners_up(top)
         _write(options, support, header, (_row(quality.add(answer), top, options.id) for answer in answers))
         for line in quality.query_lines():
             print(line)

@@ -17,7 +17,7 @@ from fewshot.serving.classifier import Classifier
 from fewshot.serving.files import Entry, Files, Layout, is_table
 
 if TYPE_CHECKING:
-    from fewshot.serving.regression import TableRegression
+    from fewshot.serving.group_answers import GroupClassification, GroupRegression
 
 SOME_UNREADABLE = 1
 _READING = ("encoding", "decimal", "day_first", "sheet")
@@ -41,7 +41,7 @@ def support_parser(command: str, description: str | None) -> Parser:
     add("--categories", **columns, help="Columns whose numbers are only names.")
     add("--ignore", **columns, help="Columns that are no features.")
     add("--keep", **columns, help="Columns to use even if they look like identifiers.")
-    add("--task", metavar="COLUMN", help="In regression, the column that names the tasks (default: the run's).")
+    add("--task", metavar="COLUMN", help="The column that names the tasks, if it is not the run's own.")
     add("--prompt", help="What goes before each text, such as E5's 'query: ' (default: the model's own).")
     add("--exact_labels", action="store_true", help="Take each label as a class, exactly as it is written.")
     add("--text", metavar="COLUMN", help="The column of texts.")
@@ -77,23 +77,24 @@ class Support:
         self.outputs = Outputs([options.support, options.classifier, options.query], options.overwrite)
         if options.classifier:
             refuse_given(options, _FITTING, "the --classifier is fitted already")
-        elif not options.support:
-            raise InputError("Name the examples with --support, or a saved --classifier.")
         elif not options.run_dir:
             refuse_given(options, ("trust",), "there is no --run_dir")
         if not any(path and is_table(path) for path in (options.support, options.query)):
             refuse_given(options, (*_READING, "text", "label", "id"), "it is for tables, and none is given")
         if options.run_dir:
             self._read_run(options.run_dir)
-        run, self.regresses = self.trained, bool(self.trained.get("target"))
-        if not self.regresses:
-            refuse_given(options, ("task",), "it is for regression")
+        run, self.by_task = self.trained, bool(self.trained.get("target") or self.trained.get("classes"))
+        if not (options.support or options.classifier or self.by_task):
+            raise InputError("Name the examples with --support, or a saved --classifier.")
+        if not self.by_task:
+            refuse_given(options, ("task",), "it is for a run that was trained with --data.task")
         if options.classifier or options.run_dir or options.text or not is_table(options.support):
-            idle = tuple(name for name in _COLUMNS if not (name == "ignore" and self.regresses))
+            idle = tuple(name for name in _COLUMNS if not (name == "ignore" and self.by_task))
             refuse_given(options, idle, "it is for a support table of features, with no run")
         reading = {name: getattr(options, name) for name in _READING if getattr(options, name)}
         reading |= {"day_first": options.day_first == "true"} if options.day_first else {}
-        layout = Layout(run.get("group", "label"), run.get("text"), run.get("exact_labels", False), run.get("features"))
+        label = run.get("label") or run.get("group", "label")
+        layout = Layout(label, run.get("text"), run.get("exact_labels", False), run.get("features"))
         self.files = Files(self._as_typed(layout), Reading(**reading), options.id)
 
     def _read_run(self, run_dir: str) -> None:
@@ -116,14 +117,19 @@ class Support:
         typed = {name: getattr(self.options, name) for name in ("label", "text", "exact_labels", "features")}
         return replace(layout, **{name: value for name, value in typed.items() if value})
 
-    def regression(self) -> "TableRegression":
+    def groups(self) -> "GroupRegression | GroupClassification":
+        """What predicts for each task, under a run that was trained with a task column."""
         from fewshot.runs.loading import load
-        from fewshot.serving.regression import TableRegression
+        from fewshot.serving.group_answers import GroupClassification, GroupRegression
 
-        options, classifying = self.options, ("label", "reject", "top", "report", "save", "bfloat16")
-        refuse_given(options, (*_FITTING[2:], *classifying), "this run regresses")
+        options, regresses = self.options, bool(self.trained.get("target"))
+        refuse_given(
+            options, (*_FITTING[2:], "reject", "report", "save", "bfloat16"), "this run predicts for each task"
+        )
+        refuse_given(options, ("label", "top") if regresses else ("coverage",), "the run is of another kind")
         learner = load(options.run_dir, trust=options.trust).to(usable_device(options.device))
-        return TableRegression(learner, self.files, options.support, options.task, options.ignore or ())
+        kind = GroupRegression if regresses else GroupClassification
+        return kind(learner, self.files, options.support, options.task, options.ignore or ())
 
     def classifier(self) -> Classifier:
         """Fitted or loaded. It says what it has made of the examples."""

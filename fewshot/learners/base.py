@@ -15,6 +15,7 @@ from fewshot.learners.learner import Learner
 from fewshot.records.classes import TrainingClasses
 from fewshot.training.episodes import EpisodeFit
 from fewshot.training.evaluation import Evaluator
+from fewshot.training.intervals import calibrate_on_validation
 from fewshot.training.step import Fit
 
 
@@ -34,6 +35,7 @@ class MetaLearner(Method, Learner):
     """
 
     takes = EpisodicDataModule
+    _calibrated_at: int | None = None
 
     def __init__(
         self,
@@ -69,6 +71,14 @@ class MetaLearner(Method, Learner):
             self.history.objective = data.objective
             self.history.seen.add(TrainingClasses.of(data))
         self.weights_replaced()
+
+    def before_saving(self, data: Any) -> None:
+        fitting = self._trainer and self._trainer.state.fn == "fit"
+        if fitting and isinstance(data, EpisodicDataModule) and self._calibrated_at != self.global_step:
+            # A checkpoint from before the first validation is soon replaced, and is not worth the time.
+            widths = calibrate_on_validation(self, data) if self.scores else None
+            self.history.widths = widths._asdict() if widths else None
+            self._calibrated_at = self.global_step if widths else None
 
     def check(self, data: EpisodicDataModule, stage: str) -> None:
         check_pairing(self, data, stage)

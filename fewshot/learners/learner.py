@@ -112,6 +112,9 @@ class Learner(Trainable):
         """The options that the other settings leave without effect, each with the reason."""
         return self.outer_loop.idle_options()
 
+    def before_saving(self, data: Any) -> None:
+        """Bring up to date whatever in `history` follows from the weights."""
+
     def weights_replaced(self) -> None:
         """Called after other weights have been loaded into the network."""
 
@@ -205,7 +208,9 @@ class Learner(Trainable):
 
     @essential
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        restoring.record_of(self).write_into(checkpoint)
+        record = restoring.record_of(self)
+        self.before_saving(getattr(self._trainer, "datamodule", None))
+        record.write_into(checkpoint)
 
     @essential
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

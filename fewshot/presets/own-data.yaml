@@ -32,7 +32,16 @@ table-matching:
 table-ridge:
 table-mixed:
   data: {tasks_per_step: 16}
-  model: {network: {hidden: [16], outputs: 4, activation: tanh}, lr: 0.02}
+  model: {network: {hidden: [16], outputs: 4, activation: tanh}, lr: 0.05}
+  trainer: {max_steps: 500, val_check_interval: 250}
+table-mixedlogistic:
+  data: {tasks_per_step: 16}
+  model: {network: {hidden: [16], activation: tanh}, lr: 0.02, weight_decay: 0.3}
+  trainer: {max_steps: 500, val_check_interval: 50}
+table-cavia: {model: {inner_lr: 0.3, inner_steps: 3}}
+table-cnp: {model: {lr: 0.001, warmup: 0.05}}
+table-tnp: {model: {layers: 2, lr: 0.001, warmup: 0.05}}
+table-dkt: {model: {network: {hidden: [16], activation: tanh}, with_inputs: true, kernels: 4, lr: 0.02}}
 table-logistic:
 table-simpleshot: {data: {supervised_batch: 32}}
 table-incontext: {model: {lr: 0.001, warmup: 0.05}}
@@ -55,6 +64,7 @@ text-lstm: {extends: [part/text-gradient], model: {hidden: 8, forget_bias: 6.0}}
 text-joint: {extends: [part/text-gradient]}
 text-reptile: {extends: [part/text-gradient], model: {lr: 0.1, schedule: linear}}
 text-protonet: {model: {temperature: 32.0}}
+text-mixedlogistic: {model: {lr: 0.005}}
 text-matching:
 text-metabaseline:
 text-ridge: {model: {regulariser: 200.0}}

@@ -41,3 +41,4 @@ method/cavia: {about: "CAVIA: only a context vector adapts", model: {class_path:
 method/cnp: {about: A conditional neural process (regression), model: {class_path: fewshot.CNP}}
 method/tnp: {about: A transformer neural process (regression), model: {class_path: fewshot.TNP}}
 method/dkt: {about: A deep-kernel Gaussian process (regression), model: {class_path: fewshot.DeepKernelGP}}
+method/mixedlogistic: {about: A mixed-effects logistic model (a label and a task), model: {class_path: fewshot.MixedLogistic}}

@@ -21,7 +21,9 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
     },
     3: {
         "Table": {"ignore": None, "keep": None},
-        "Text": {"prompt": None},
+        "Text": {"prompt": None, "task": None},
+        "FromDataset": {"task": None},
+        "MixedEffects": {"knots": 0, "varying_noise": False, "shrinkage": 0.0},
         "Pretrained": {"head_std": 0.0},
         "ImplicitMAML": {"damped": False},
         "LaplacianShot": {"rectify": True},

@@ -87,6 +87,9 @@ def resolve_run(
         remarks.append("To fit the data: " + " ".join(f"--data.{name} {size}" for name, size in lowered.items()))
         arguments |= lowered
         data = _source(settings, preprocessing)
+    model = settings["model"].get("init_args", {})
+    if getattr(data, "objective", None) == "grouped" and model.get("any_ways") and "model.any_ways" not in typed:
+        model["any_ways"] = False  # The labels are fixed, so the network has a head for them.
     fill_sizes(settings["model"], data.dimensions())
 
     remarks.append(settle_stage(settings, _chosen(settings, typed), request.on_line, earlier))

@@ -56,6 +56,11 @@ def sizes_that_fit(data: TaskStream, arguments: dict[str, object], typed: Collec
     fewest = min(len(rows) for split in classes for rows in split.values())
     ways, shots, queries = data.eval_size
     lowered = {}
+    if not ways and fewest < shots + queries and "min_rows" in arguments and "data.min_rows" not in typed:
+        # One small task must not shrink every episode, so up to a fifth of them are left out.
+        sizes = sorted(len(rows) for split in classes for rows in split.values())
+        if (kept := max(2, min(shots + queries, sizes[len(sizes) // 5]))) > fewest:
+            lowered["min_rows"] = fewest = kept
 
     def lower(name: str, now: int | None, most: int, least: int) -> int | None:
         if now and now > most >= least and f"data.{name}" not in typed and isinstance(arguments.get(name), int):
@@ -63,7 +68,8 @@ def sizes_that_fit(data: TaskStream, arguments: dict[str, object], typed: Collec
         return now
 
     lower("ways", ways, min(map(len, classes)), 2)
-    queries = lower("queries", queries, max(1, fewest - shots), 1) or queries
+    # A task with no classes shares its few rows evenly.
+    queries = lower("queries", queries, max(1 if ways else fewest // 2, fewest - shots), 1) or queries
     lower("shots", shots, fewest - queries, 1)
     lower("train_shots", data.train_size.shots, fewest - min(queries, data.train_size.queries), 1)
     lower("supervised_batch", data.supervised_batch, sum(map(len, classes[0].values())), 2)

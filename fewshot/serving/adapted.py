@@ -90,8 +90,10 @@ class RunEncoder(Encoder):
             self.refuse_too_many(len(support), "support")
 
     def require_classifier_of(self, kind: str) -> None:
-        if self.preprocessing.get("target"):
-            raise InputError("This run regresses. Use `fewshot predict`, or fewshot.load in Python.")
+        if self.preprocessing.get("target") or self.preprocessing.get("classes"):
+            raise InputError(
+                "This run predicts for each task of a table. Use `fewshot predict`, or fewshot.load in Python."
+            )
         if kind != self.kind:
             wanted = "the rows of a table" if self.kind == "features" else f"{self.kind}s"
             raise InputError(f"This run takes {wanted}, and the inputs are not.")

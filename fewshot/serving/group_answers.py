@@ -1,0 +1,72 @@
+"""What a run that was trained with a task column predicts for each group: a number with its interval, or a label."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fewshot.adaptation.widths import Widths
+from fewshot.serving.groups import Groups, Row
+from fewshot.serving.held_out import leave_out
+from fewshot.training.intervals import adapted_or_prior, calibrate, forecaster
+
+_FOLDS, _MOST_LEFT_OUT = 10, 4096
+# A task's own errors count for as much as all other tasks' once it has this many.
+_ROWS_FOR_HALF = 10
+
+
+class GroupRegression(Groups):
+    """Predictions in the target's units, with intervals."""
+
+    @cached_property
+    def widths(self) -> Widths:
+        """Those of the run's validation tasks or, if it had none, of the support table's."""
+        stored = self.learner.history.widths
+        return Widths(**stored) if stored else calibrate(self.learner, list(self.tasks.values()))
+
+    def answer(self, x: Tensor, y: Tensor, queries: Sequence[Tensor]) -> Tensor:
+        """Each prediction, and the scale of its error."""
+        mean, known = map(torch.cat, zip(*map(forecaster(self.learner, x, y), queries), strict=True))
+        return torch.stack([mean, self.widths.scales(known) * self._own_noise(x, y)], 1)
+
+    def _own_noise(self, x: Tensor, y: Tensor) -> float:
+        """How much noisier than usual the task's left-out rows show it to be. A method with a variance sees that."""
+        if self.learner.has_variance(y) or len(y) < _ROWS_FOR_HALF:
+            return 1.0
+
+        def errors(kept: Tensor, out: Tensor) -> Tensor:
+            mean, known = forecaster(self.learner, x[kept], y[kept])(x[out])
+            return (y[out, 0].cpu() - mean).abs() / self.widths.scales(known)
+
+        found = leave_out(torch.zeros(len(y), dtype=torch.long), errors, _MOST_LEFT_OUT, _FOLDS).outputs
+        ratio = found.quantile(0.8).item() / self.widths.quantile(0.8)
+        return math.pow(max(ratio, 1e-6), len(found) / (len(found) + _ROWS_FOR_HALF))
+
+    def predict(self, query: Path, coverage: float) -> Iterator[Row]:
+        """(row, prediction, lower, upper), and then any id."""
+        assert self.format
+        table, answers = self.answers(query)
+        centre, scale = (answers * self.format.deviation[-1]).T
+        centre, half = centre + self.format.mean[-1], scale * self.widths.quantile(coverage)
+        return self.with_ids(table, torch.stack([centre, centre - half, centre + half], 1).tolist())
+
+
+class GroupClassification(Groups):
+    """Labels that mean the same in every group, with their probabilities."""
+
+    def answer(self, x: Tensor, y: Tensor, queries: Sequence[Tensor]) -> Tensor:
+        predict = adapted_or_prior(self.learner, x, y, len(self.classes))
+        return torch.cat([predict(batch) for batch in queries]).double().softmax(1).cpu()
+
+    def predict(self, query: Path, top: int) -> Iterator[Row]:
+        """(row, label, confidence), then the next most probable labels likewise, and then any id."""
+        table, probabilities = self.answers(query)
+        shares, order = (part[:, :top] for part in probabilities.sort(dim=1, descending=True, stable=True))
+        rows = [
+            tuple(cell for number, share in zip(*row, strict=True) for cell in (self.classes[number], round(share, 7)))
+            for row in zip(order.tolist(), shares.tolist(), strict=True)
+        ]
+        return self.with_ids(table, rows)
