@@ -83,6 +83,7 @@ from .runs.loading import load as load
 from .runs.starting import init_from as init_from
 from .serving.adapted import leave_one_out as leave_one_out
 from .serving.classifier import Classifier as Classifier
+from .serving.regressor import Regressor as Regressor
 from .training.scores import Scores as Scores
 from .training.scores import interval as interval
 

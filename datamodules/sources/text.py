@@ -2,7 +2,6 @@
 
 import warnings
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from datamodules.base import EpisodicDataModule
 from datamodules.errors import InputError
@@ -17,7 +17,6 @@ from datamodules.sampling.classes import ClassTasks, rows_by_class
 from datamodules.sampling.episode import Split
 from datamodules.sampling.groups import LabelledGroups, answered_rows, class_numbers, shared_labels
 from datamodules.sampling.splitting import Splitter
-from datamodules.storage.cache import Pixels, cached_images
 from datamodules.storage.copies import distinct
 from datamodules.storage.digests import digest_of
 from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE, MULTILINGUAL_BACKBONE
@@ -171,16 +170,13 @@ class Text(EpisodicDataModule):
                 stacklevel=1,
             )
 
-        @torch.no_grad()
-        def embedded() -> Iterator[Pixels]:
-            for start in range(0, len(texts), _TEXTS_AT_ONCE):
-                yield from model.embed(texts[start : start + _TEXTS_AT_ONCE]).numpy().view(np.uint8)
-
+        with torch.no_grad():
+            starts = tqdm(range(0, len(texts), _TEXTS_AT_ONCE), "Embedding", unit="batch", leave=False, delay=2)
+            rows = torch.cat([model.embed(texts[start : start + _TEXTS_AT_ONCE]) for start in starts])
         digest = digest_of(ascii((replace(model.format, backbone=""), texts)).encode())
-        stored = cached_images(f"text-{digest}", self.root, [self.root], lambda: (labels, embedded())).items.rows
         if self._trained and not self._trained.identity:  # Format 2 knew a model by its name, and its runs still do.
             digest = digest_of(ascii((self.backbone, texts)).encode())
-        format, rows = self._trained or model.format, stored.view(torch.float32)
+        format = self._trained or model.format
         if numbers is None:
             return format, ClassTasks(Embeddings(rows, texts), classes, digest)
         rows = torch.cat([rows, torch.from_numpy(numbers)[:, None].to(rows)], 1)

@@ -65,14 +65,14 @@ def image_files(folder: Path, skipped: list[Path] | None = None, _ancestors: tup
 
 
 def class_folders(
-    folder: Path, names: Collection[str] | None = None, skipped: list[Path] | None = None
+    folder: Path, names: Collection[str] | None = None, skipped: list[Path] | None = None, fewest: int = 2
 ) -> dict[str, list[Path]]:
     """The image files of each subfolder, or of those named, by its name."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. It should hold a subfolder of images for each class.")
     chosen = [path for path in visible(folder, "*/") if names is None or path.name in names]
     classes = {path.name: list(image_files(path, skipped)) for path in chosen}
-    if len(classes) < 2:
+    if len(classes) < fewest:
         raise InputError(f"{folder} needs a subfolder of images for each of two or more classes.")
     require_one_encoding(classes, folder)
     if empty := [name for name, files in classes.items() if not files]:

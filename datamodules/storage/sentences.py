@@ -1,6 +1,5 @@
 """Embedding whole texts with a sentence-transformers model."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from datamodules.errors import InputError, warn_once
 from datamodules.storage.digests import digest_of
+from datamodules.storage.embeddings import EmbeddingCache, weights_digest
 from datamodules.storage.hub import MULTILINGUAL_BACKBONE, loading
 from datamodules.storage.names import composed
 from datamodules.storage.notices import Notices
@@ -88,6 +88,9 @@ def checked_text(text: object) -> str:
 class SentenceModel:
     """A frozen model on the CPU. No code from its folder is run, and one that has changed is refused."""
 
+    #: Whether to use the cache of embeddings, which a model that is being tuned must not.
+    cached = True
+
     def __init__(self, format: TextFormat) -> None:
         if not find_spec("sentence_transformers"):
             raise InputError("Text needs the `text` extra. In a clone of fewshot: pip install '.[text]'")
@@ -114,10 +117,9 @@ class SentenceModel:
     def _identity(self) -> str:
         # No embedding passes through a pooler, whose weights are random if the model's files lack them.
         weights = (x for name, x in self.network.named_parameters() if ".pooler." not in name)
-        digests = sorted(hashlib.sha256(x.detach().contiguous().numpy().data).digest() for x in weights)
         pooling = [getattr(module, "pooling_mode", None) for module in self.network]
         settings = sorted(self.network.tokenizer.get_vocab().items()), self.network.max_seq_length, pooling
-        return digest_of(*digests, ascii(settings).encode())
+        return digest_of(*weights_digest(weights), ascii(settings).encode())
 
     def _tokens(self, texts: Sequence[str]) -> Any:
         return self.network.tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -153,12 +155,21 @@ class SentenceModel:
 
     def embed(self, texts: Sequence[str], warn: bool = True) -> Tensor:
         """A unit vector for each text: the mean over its pieces. With `warn`, say if one is mostly unknown tokens."""
-        parts = [self._pieces(self.format.notices.removed(text)) for text in texts]
+        texts, format, device = list(map(self.format.notices.removed, texts)), self.format, self.network.device
+        if warn:
+            self._warn_if_blind(texts)
+        if not self.cached:
+            return self._computed(texts)
+        precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        cache = EmbeddingCache(format.identity, format.prompt, format.whole, format.dimensions, precision)
+        contents = [text.encode(errors="surrogatepass") for text in texts]
+        return cache.embedded(contents, lambda new: self._computed([texts[i] for i in new])).to(device)
+
+    def _computed(self, texts: Sequence[str]) -> Tensor:
+        parts = list(map(self._pieces, texts))
         pieces, vectors = [piece for part in parts for piece in part], []
         for batch in (batches := list(_by_length(pieces))):
             tokens = self.network.preprocess([pieces[i] for i in batch], prompt=self.format.prompt)
-            if warn:
-                self._warn_if_blind(tokens)
             placed = {key: x.to(self.network.device) if isinstance(x, Tensor) else x for key, x in tokens.items()}
             vectors.append(F.normalize(self.network(placed)["sentence_embedding"][:, : self.format.dimensions].float()))
         owners = torch.tensor(list(map(len, parts))).to(vectors[0].device)
@@ -167,12 +178,12 @@ class SentenceModel:
             vectors[0].new_zeros(len(texts), vectors[0].shape[1]).index_add(0, owners, torch.cat(vectors))
         )
 
-    def _warn_if_blind(self, tokens: dict[str, Any]) -> None:
+    def _warn_if_blind(self, texts: Sequence[str]) -> None:
         if (unknown := getattr(tokeniser := self.network.tokenizer, "unk_token_id", None)) is None:
             return
-        present = tokens["attention_mask"].bool()
-        lengths = present.sum(1) - tokeniser.num_special_tokens_to_add()
-        if (2 * ((tokens["input_ids"] == unknown) & present).sum(1) >= lengths).any():
+        starts = [text[:_CHARACTERS_SAMPLED] for text in texts]
+        tokens = tokeniser(starts, add_special_tokens=False, verbose=False)["input_ids"]
+        if any(2 * ids.count(unknown) >= len(ids) for ids in tokens):
             warn_once(
                 f"To {self.format.backbone}, half or more of some texts is unknown tokens, so it cannot tell them "
                 f"apart. Choose a backbone that knows their script, such as {MULTILINGUAL_BACKBONE}."

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from numbers import Number
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from datamodules.storage.names import folded, require_one_encoding, respelling
 
 MAX_COLUMNS, MAX_CELLS = 50_000, 200_000_000
 TEXT = pa.large_string()
+_TOTALS = "total", "totals", "grand total", "sum"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class RawTable:
     index: Sequence[object] = ()
     #: The column of labels, where the table is handed on with it.
     label: str = ""
+    #: Where it is several tables end to end, those tables.
+    parts: Sequence["RawTable"] = ()
 
     @classmethod
     def from_frame(cls, frame: Any, reading: Reading, source: object = "The frame") -> "RawTable":
@@ -83,7 +87,26 @@ class RawTable:
     def column(self, name: str) -> Any:
         return self.columns[self.place(name)]
 
+    def take(self, rows: Ids) -> "RawTable":
+        """These rows, which keep their numbers."""
+        if self.parts:
+            starts = np.cumsum([0, *map(len, self.parts)])
+            own = (rows[(start <= rows) & (rows < end)] - start for start, end in pairwise(starts))
+            return joined([part.take(kept) for part, kept in zip(self.parts, own, strict=True)], self.names)
+        return replace(self, columns=[column.take(rows) for column in self.columns], rows=self.rows[rows])
+
+    def without(self, names: Sequence[str]) -> "RawTable":
+        """Less those of these columns that it has."""
+        gone = {self.place(name) for name in names if self.has(name)}
+        kept = [place for place in range(len(self.names)) if place not in gone]
+        return replace(self, names=[self.names[i] for i in kept], columns=[self.columns[i] for i in kept])
+
     def where(self, name: str, row: Any) -> str:
+        row %= len(self)
+        for part in self.parts:
+            if row < len(part):
+                return part.where(name, row)
+            row -= len(part)
         return f"{self.source}, row {self.rows[row] + self.header_row}, column {name!r}"
 
     def text(self, name: str) -> Any:
@@ -99,12 +122,18 @@ class RawTable:
         """The cells as typed, less the spaces around them: `007` and `NA` are texts like any other."""
         return pc.utf8_trim_whitespace(self.text(name)).to_pylist()
 
+    def require_no_totals(self) -> None:
+        """Refuse a last row that sums the others, where no column of labels would show it."""
+        last = self.take(np.array([len(self) - 1]))
+        if folded(replace(last, names=["first"], columns=last.columns[:1]).texts("first")[0]) in _TOTALS:
+            raise InputError(f"{self.where(self.names[0], -1)} looks like a row of totals. Remove it.")
+
     def labels(self, name: str, exact: bool = False) -> list[str]:
         """Texts that name classes or tasks. Unless `exact`, two that differ only in letter case are refused."""
         cells = self.texts(name)
         if "" in (labels := dict.fromkeys(cells)):
             raise InputError(f"{self.where(name, cells.index(''))} is empty. Fill it in.")
-        if folded(cells[-1]) in ("total", "totals", "grand total", "sum") and cells.count(cells[-1]) == 1:
+        if folded(cells[-1]) in _TOTALS and cells.count(cells[-1]) == 1:
             raise InputError(f"{self.where(name, -1)} looks like a row of totals. Remove it.")
         require_one_encoding(labels, f"{self.source}, column {name!r}")
         if not exact and (pair := respelling(labels)):
@@ -113,6 +142,30 @@ class RawTable:
                 "Spell them alike or, if they do differ, train with --data.exact_labels true."
             )
         return cells
+
+
+def joined(tables: Sequence[RawTable], names: Sequence[str]) -> RawTable:
+    """These columns of several tables, end to end. Where types differ, each cell keeps its text and any number."""
+    columns = []
+    for name in names:
+        parts = [table.column(name) for table in tables]
+        if len({part.type for part in parts}) > 1:
+            parts = [_as_mixed(table, name) for table in tables]
+        columns.append(
+            pa.chunked_array([chunk for part in parts for chunk in getattr(part, "chunks", [part])], parts[0].type)
+        )
+    source, rows = " and ".join(str(table.source) for table in tables), np.concatenate([table.rows for table in tables])
+    return replace(tables[0], source=source, names=list(names), columns=columns, rows=rows, parts=tables)
+
+
+def _as_mixed(table: RawTable, name: str) -> Any:
+    column = table.column(name)
+    if pa.types.is_struct(column.type) and column.type.get_field_index("number") >= 0:
+        return column
+    is_number = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+    return mixed_column(
+        ["" if x is None else x for x in column.to_pylist()] if is_number else table.text(name).to_pylist()
+    )
 
 
 def is_text(column: Any) -> bool:

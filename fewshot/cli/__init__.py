@@ -17,6 +17,7 @@ COMMANDS = {
     "fit": ("fit", "meta-train, or resume a run"),
     "validate": ("evaluate", "score a run on validation episodes"),
     "test": ("evaluate", "score a run on test episodes"),
+    "suggest": ("suggest", "choose which inputs to label next"),
     "predict": ("predict", "label new images, texts or rows from a few examples"),
     "export": ("export", "write an adapted predictor as .pt2 or ONNX"),
     "compare": ("compare", "put runs side by side"),

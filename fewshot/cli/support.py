@@ -1,9 +1,10 @@
-"""The options that `predict` and `export` share: a learner, and the examples to adapt it to."""
+"""The options that `predict`, `suggest` and `export` share: a learner, and the examples to adapt it to."""
 
 import sys
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,56 +12,22 @@ from datamodules import InputError
 from datamodules.storage.image_files import count_skipped
 from datamodules.tables.raw import Reading
 from fewshot.adaptation.precision import usable_device
-from fewshot.cli.arguments import TRUST_HELP, Parser
-from fewshot.runs.outputs import OVERWRITE_HELP, Outputs
+from fewshot.cli.support_options import COLUMNS, FITTING, READING, priors_of, refuse_given
+from fewshot.runs.outputs import Outputs
 from fewshot.serving.classifier import Classifier
+from fewshot.serving.estimator import Estimator
+from fewshot.serving.examples import Examples, read_classes, read_examples
 from fewshot.serving.files import Entry, Files, Layout, is_table
+from fewshot.serving.regressor import Regressor
+from fewshot.serving.saving import holds_regressor
 
 if TYPE_CHECKING:
     from fewshot.serving.group_answers import GroupClassification, GroupRegression
 
 SOME_UNREADABLE = 1
-_READING = ("encoding", "decimal", "day_first", "sheet")
-_FITTING = ("support", "run_dir", "backbone", "tune", "size", "squash", "levels", "prompt", "exact_labels")
-_COLUMNS = ("features", "categories", "ignore", "keep")
-
-
-def support_parser(command: str, description: str | None) -> Parser:
-    parser = Parser(command, description)
-    add = parser.add_argument
-    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN"}
-    add("--support", type=Path, help="A folder of class folders, or a table of paths, texts or features with labels.")
-    add("--classifier", type=Path, help="A file that `predict --save` wrote, in place of --support.")
-    add("--run_dir", help="A trained run. Without one, a pretrained backbone is used.")
-    add("--backbone", help="A timm or sentence-transformers model (default: DINOv2 small, or MiniLM).")
-    add("--tune", action="store_true", help="Fine-tune the backbone, if held-out examples show that it helps.")
-    add("--size", type=int, help="The side of an image (default: the backbone's own, and 224 for DINOv2 small).")
-    add("--squash", action="store_true", help="Keep the whole of each image, where the backbone would crop it.")
-    add("--levels", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="Of images of over 8 bits, if in doubt.")
-    add("--features", **columns, help="A table's inputs (default: all others but identifiers).")
-    add("--categories", **columns, help="Columns whose numbers are only names.")
-    add("--ignore", **columns, help="Columns that are no features.")
-    add("--keep", **columns, help="Columns to use even if they look like identifiers.")
-    add("--task", metavar="COLUMN", help="The column that names the tasks, if it is not the run's own.")
-    add("--prompt", help="What goes before each text, such as E5's 'query: ' (default: the model's own).")
-    add("--exact_labels", action="store_true", help="Take each label as a class, exactly as it is written.")
-    add("--text", metavar="COLUMN", help="The column of texts.")
-    add("--label", metavar="COLUMN", help="The column of labels (default: label, or the run's).")
-    add("--trust", action="append", default=[], metavar="MODULE", help=TRUST_HELP)
-    add("--encoding", help="The text encoding of CSV tables (default: UTF-8, or as a byte-order mark says).")
-    add("--decimal", choices=[".", ","], help="The tables' decimal mark, if in doubt.")
-    add("--day_first", type=str.lower, choices=["true", "false"], help="Whether 03/04/2024 is in April, if in doubt.")
-    add("--sheet", help="The workbooks' sheet, if in doubt.")
-    add("--overwrite", action="store_true", help=OVERWRITE_HELP)
-    parser.set_defaults(query=None, id=None, reject=None, device="cpu", bfloat16=False)
-    return parser
-
-
-def refuse_given(options: Namespace, names: tuple[str, ...], reason: str) -> None:
-    for name in names:
-        value = getattr(options, name, None)
-        if value not in (None, []) and value is not False:
-            raise InputError(f"--{name} has no effect here: {reason}. Leave it out.")
+_ENCODING = ("backbone", "size", "squash", "levels", "prompt", *COLUMNS, "device", "bfloat16")
+_OF_CLASSES = ("classes", "no_names", "priors", "tags", "tune", "exact_labels", "label", "reject", "top", "report")
+_UNEVEN = 4
 
 
 class Support:
@@ -68,30 +35,35 @@ class Support:
 
     Attributes:
         trained: The preprocessing of the run, if there is one.
+        by_task: Whether that run was trained with a task column, and so adapts to each task.
         outputs: Where the command may write.
         unanswered: A message for each input that got no answer.
     """
 
     def __init__(self, options: Namespace) -> None:
         self.options, self.trained, self.unanswered = options, dict[str, Any](), list[str]()
-        self.outputs = Outputs([options.support, options.classifier, options.query], options.overwrite)
+        given = [*options.support, options.classes, options.classifier, options.query]
+        self.outputs = Outputs(given, options.overwrite)
         if options.classifier:
-            refuse_given(options, _FITTING, "the --classifier is fitted already")
+            refuse_given(options, FITTING, "the --classifier is fitted already")
         elif not options.run_dir:
             refuse_given(options, ("trust",), "there is no --run_dir")
-        if not any(path and is_table(path) for path in (options.support, options.query)):
-            refuse_given(options, (*_READING, "text", "label", "id"), "it is for tables, and none is given")
+        tables = [path for path in (*options.support, options.query) if path and is_table(path)]
+        if not tables:
+            refuse_given(options, (*READING[1:], "text", "id", "target", "tags"), "it is for tables, and none is given")
+            idle: tuple[str, ...] = () if options.classes else ("encoding",)
+            refuse_given(options, (*idle, *options.needs_table), "it is for tables, and none is given")
         if options.run_dir:
             self._read_run(options.run_dir)
         run, self.by_task = self.trained, bool(self.trained.get("target") or self.trained.get("classes"))
-        if not (options.support or options.classifier or self.by_task):
-            raise InputError("Name the examples with --support, or a saved --classifier.")
         if not self.by_task:
             refuse_given(options, ("task",), "it is for a run that was trained with --data.task")
-        if options.classifier or options.run_dir or options.text or not is_table(options.support):
-            idle = tuple(name for name in _COLUMNS if not (name == "ignore" and self.by_task))
-            refuse_given(options, idle, "it is for a support table of features, with no run")
-        reading = {name: getattr(options, name) for name in _READING if getattr(options, name)}
+        if options.classifier or options.run_dir or not tables or (options.text and not options.features):
+            idle = tuple(name for name in COLUMNS if not (name == "ignore" and self.by_task))
+            refuse_given(
+                options, idle, "it is for a support table of features, with no run. Beside --text, give --features"
+            )
+        reading = {name: getattr(options, name) for name in READING if getattr(options, name)}
         reading |= {"day_first": options.day_first == "true"} if options.day_first else {}
         label = run.get("label") or run.get("group", "label")
         layout = Layout(label, run.get("text"), run.get("exact_labels", False), run.get("features"))
@@ -104,6 +76,7 @@ class Support:
         from fewshot.runs.folder import RunFolder
         from fewshot.runs.loading import find_checkpoint
 
+        refuse_given(self.options, ("target", "tags", "classes", "no_names"), "the --run_dir has its own method")
         self.trained = read_record(find_checkpoint(run_dir)).preprocessing or {}
         if self.trained.get("kind") not in ("image", "text", "table"):
             raise InputError("This run was not trained on image files, texts or a table. Use fewshot.load in Python.")
@@ -114,8 +87,21 @@ class Support:
                 self.outputs.inputs.append(Path(root))
 
     def _as_typed(self, layout: Layout) -> Layout:
-        typed = {name: getattr(self.options, name) for name in ("label", "text", "exact_labels", "features")}
+        typed = {name: getattr(self.options, name) for name in ("label", "text", "exact_labels", "features", "tags")}
+        typed |= {"label": self.options.target, "numbers": True} if self.options.target else {}
         return replace(layout, **{name: value for name, value in typed.items() if value})
+
+    @cached_property
+    def examples(self) -> Examples:
+        """Reading them settles whether a table holds features or paths. With none, the queries do."""
+        options = self.options
+        undecided = not (options.run_dir or options.text or options.features or options.classifier)
+        examples = read_examples(self.files, options.support, undecided)
+        if undecided and not options.support and options.query and is_table(options.query):
+            self.files.decide(self.files.query_table(options.query, []))
+        for remark in examples.remarks:
+            print(remark)
+        return examples
 
     def groups(self) -> "GroupRegression | GroupClassification":
         """What predicts for each task, under a run that was trained with a task column."""
@@ -123,67 +109,134 @@ class Support:
         from fewshot.serving.group_answers import GroupClassification, GroupRegression
 
         options, regresses = self.options, bool(self.trained.get("target"))
-        refuse_given(
-            options, (*_FITTING[2:], "reject", "report", "save", "bfloat16"), "this run predicts for each task"
-        )
+        idle = (*FITTING[1:], "priors", "reject", "report", "save", "bfloat16")
+        refuse_given(options, idle, "this run predicts for each task")
         refuse_given(options, ("label", "top") if regresses else ("coverage",), "the run is of another kind")
         learner = load(options.run_dir, trust=options.trust).to(usable_device(options.device))
         kind = GroupRegression if regresses else GroupClassification
-        return kind(learner, self.files, options.support, options.task, options.ignore or ())
+        return kind(learner, self.files, options.support, options.task, options.ignore or (), not options.no_cache)
 
-    def classifier(self) -> Classifier:
+    def estimator(self) -> Classifier | Regressor:
         """Fitted or loaded. It says what it has made of the examples."""
-        classifier = self._saved() if self.options.classifier else self._fitted()
-        if classifier.fitted_.encoder.kind == "features":
-            self.files.layout.features = classifier.columns_used()
-        if summary := classifier.summary():
-            print(summary)
-        return classifier
+        estimator = self._saved() if self.options.classifier else self._fitted()
+        if estimator.fitted_.encoder.kind == "features":
+            self.files.layout.features = estimator.columns_used()
+        if isinstance(estimator, Regressor):
+            refuse_given(self.options, _OF_CLASSES, "it is for classes, and this predicts a number")
+        else:
+            refuse_given(self.options, ("coverage",), "it is for regression")
+        for line in filter(None, (estimator.summary(), self._assumed_priors(estimator))):
+            print(line)
+        return estimator
 
-    def _fitted(self) -> Classifier:
-        options, layout = self.options, self.files.layout
-        undecided = not (options.run_dir or options.text or options.features)
-        entries, table = self.files.support(options.support, undecided)
-        names = (*_FITTING[1:], *_COLUMNS, "trust", "reject", "device", "bfloat16")
-        settings: dict[str, Any] = {name: getattr(options, name) for name in names} | {"inputs": layout.kind}
-        settings["exact_labels"] = layout.exact_labels or not is_table(options.support)  # A folder is a class.
-        inputs, labels, queries = [entry.input for entry in entries], [entry.label for entry in entries], None
-        if table and not options.run_dir:
-            if options.id and table.has(options.id) and options.id not in (options.features or options.keep or ()):
+    def settings(self, *more: str) -> dict[str, Any]:
+        """The arguments that say how inputs are encoded, and these others."""
+        options, layout, table = self.options, self.files.layout, self.examples.table
+        settings = {name: getattr(options, name) for name in (*_ENCODING, *more)}
+        settings |= {"inputs": layout.kind, "cache": not options.no_cache}
+        if layout.kind == "features":
+            settings["text"] = layout.text
+            named = options.features or options.keep or ()
+            if table and options.id and table.has(options.id) and options.id not in named and not options.run_dir:
                 settings["ignore"] = [*(options.ignore or ()), options.id]
-            with suppress(InputError):  # Reading them again, by the columns that are used, will report that.
-                queries = options.query and self.files.query_table(options.query, [])
-        classifier = Classifier(**settings).fit(
-            table or inputs,
-            labels,
-            names=[f"row {entry.key}" for entry in entries] if table else None,
-            skip=lambda position, error: self.skip(options.support, entries[position], error),
-            queries=queries,
-        )
-        classifier.fitted_.columns = {"label": layout.label, "text": layout.text, "exact_labels": layout.exact_labels}
-        return classifier
+        return settings
 
-    def _saved(self) -> Classifier:
+    def unfitted_classifier(self) -> Classifier:
         options = self.options
-        classifier = Classifier.load(options.classifier, device=options.device, trust=options.trust)
-        fitted = classifier.fitted_
+        settings = self.settings("run_dir", "tune", "trust", "reject")
+        # A folder is a class, whatever its name.
+        exact = self.files.layout.exact_labels or (bool(options.support) and not any(map(is_table, options.support)))
+        classes = read_classes(options.classes, self.files) if options.classes else None
+        names = {"classes": classes, "use_names": not options.no_names, "priors": priors_of(options.priors or "equal")}
+        return Classifier(**settings, **names, exact_labels=exact)
+
+    def _fitted(self) -> Classifier | Regressor:
+        options, examples, layout = self.options, self.examples, self.files.layout
+        if not (examples.entries or options.classes):
+            raise InputError(
+                "No row of the --support has a label. Fill some in."
+                if options.support
+                else "Name the examples with --support, their names with --classes, or a saved --classifier."
+            )
+        if options.classes and layout.kind == "features" and not layout.text:
+            raise InputError("--classes is for texts and images. Name the column of texts with --text.")
+        details: dict[str, Any] = {"names": examples.names, "skip": self._skip_example}
+        if examples.table and options.query and not options.run_dir:
+            with suppress(InputError):  # Reading them again, by the columns that are used, will report that.
+                details["queries"] = self.files.query_table(options.query, [])
+        estimator: Classifier | Regressor
+        if layout.numbers:
+            refuse_given(options, _OF_CLASSES, "it is for classes, and --target is a number")
+            estimator = Regressor(**self.settings()).fit(examples.inputs, examples.labels, **details)
+        elif layout.tags:
+            import pandas as pd
+
+            refuse_given(options, ("top", "report"), "an input has any number of --tags")
+            estimator = self.unfitted_classifier()
+            tags, flags = examples.tags(layout.tags, list(estimator.classes or ()), layout.exact_labels)
+            estimator.fit(examples.inputs, pd.DataFrame(flags, columns=tags), **details)
+        else:
+            estimator = self.unfitted_classifier()
+            estimator.fit(examples.inputs, examples.labels, reasons=examples.reasons, **details)
+        estimator.fitted_.columns = {name: x for name, x in asdict(layout).items() if name != "features"}
+        return estimator
+
+    def _saved(self) -> Classifier | Regressor:
+        options = self.options
+        kind = Regressor if holds_regressor(options.classifier) else Classifier
+        estimator = kind.load(
+            options.classifier, device=options.device, trust=options.trust, cache=not options.no_cache
+        )
+        fitted = estimator.fitted_
         refuse_given(options, ("bfloat16",), "the --classifier keeps the precision that it was fitted in")
         if fitted.encoder.kind != "text":
-            refuse_given(options, ("text",), "this classifier does not read texts")
+            refuse_given(options, ("text",), "this classifier does not read texts alone")
         # One that was fitted in Python knows no columns.
         layout = Layout(**fitted.columns or {"text": "text" if fitted.encoder.kind == "text" else None})
-        if fitted.encoder.kind == "features" and not (fitted.columns or hasattr(classifier, "feature_names_in_")):
-            raise InputError(f"{options.classifier} was fitted on an array. Use fewshot.Classifier.load in Python.")
+        if fitted.encoder.kind == "features":
+            if not (fitted.columns or hasattr(estimator, "feature_names_in_")):
+                raise InputError(f"{options.classifier} was fitted on an array. Use its `load` in Python.")
+            layout.features = estimator.columns_used()
         self.files.layout = self._as_typed(layout)
-        return classifier if options.reject is None else classifier.set_params(reject=options.reject)
+        if isinstance(estimator, Regressor) or estimator.multilabel_:
+            idle = ("support", "reject", "priors", "top", "report")
+            refuse_given(options, idle, "the saved file is of a regression, or of tags")
+            return estimator
+        changes = {"reject": options.reject, "priors": options.priors and priors_of(options.priors)}
+        estimator.set_params(**{name: value for name, value in changes.items() if value is not None})
+        if (more := self.examples).entries:
+            labels = more.labels if estimator.classes_.dtype.kind in "OU" else _as_numbers(more.labels, estimator)
+            estimator.partial_fit(more.inputs, labels, names=more.names, skip=self._skip_example, reasons=more.reasons)
+        return estimator
 
-    def skip(self, source: Path, entry: Entry, error: InputError) -> None:
-        self.unanswered.append(
-            f"{source}, row {entry.key} of the data: {error}" if isinstance(entry.key, int) else str(error)
+    def _assumed_priors(self, estimator: Estimator) -> str:
+        if not isinstance(estimator, Classifier) or estimator.multilabel_ or self.options.priors:
+            return ""
+        sizes = estimator.fitted_.y.bincount()
+        if estimator.priors != "equal" or not len(sizes := sizes[sizes > 0]) or sizes.max() < _UNEVEN * sizes.min():
+            return ""
+        return (
+            f"The classes have {sizes.min()} to {sizes.max()} examples, and are assumed to be equally common among the "
+            "queries. If some are rare there too, give --priors support, or their shares."
         )
+
+    def _skip_example(self, position: int, error: InputError) -> None:
+        self.skip(self.examples.entries[position], error)
+
+    def skip(self, entry: Entry, error: InputError) -> None:
+        is_row = isinstance(entry.key, int) and entry.source
+        place = f"{entry.source[0].source}, row {entry.key} of the data: " if is_row and entry.source else ""
+        self.unanswered.append(f"{place}{error}")
 
     def finish(self) -> int:
         """Name what was passed over, and return the exit status."""
         for message in (*self.unanswered, *([count_skipped(self.files.skipped)] if self.files.skipped else [])):
             print(f"fewshot: {message}", file=sys.stderr)
         return SOME_UNREADABLE if self.unanswered else 0
+
+
+def _as_numbers(labels: list[str], classifier: Classifier) -> Any:
+    try:
+        return [classifier.classes_.dtype.type(label) for label in labels]
+    except ValueError as error:
+        raise InputError(f"The --classifier's labels are numbers, and so must the new ones be: {error}.") from error

@@ -75,10 +75,17 @@ class RunEncoder(Encoder):
         format = {"format": self.reader.format.record()} if isinstance(self.reader, ImageReader) else {}
         return {"embedded": self.embedded} | format
 
+    @property
+    def title(self) -> str:
+        return f"A trained run of {type(self.learner).__name__}"
+
+    def use_cache(self, cached: bool) -> None:
+        self.reader.use_cache(cached)
+
     def remarks(self) -> list[str]:
         return self.reader.remarks() if self.kind == "features" else []
 
-    def measure(self, support: Sequence[Any], y: Tensor) -> None:
+    def measure(self, support: Sequence[Any], y: Tensor | None) -> None:
         if self.kind == "image":
             self.reader.measure(support, y)
         sample = []
@@ -135,9 +142,10 @@ class RunEncoder(Encoder):
             return features.float() / (support.square().sum(1).mean().sqrt().item() or 1.0)
         return F.normalize(features.flatten(1).float())
 
-    def exported(self) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
+    def exported(self) -> tuple[dict[str, Any], Callable[..., Tensor]]:
         if self.kind == "text":
-            return super().exported()
+            preprocessing, embed = self.reader.exported()
+            return preprocessing, lambda *tokens: self.of_tensor(embed(*tokens))
         return self.record().get("format", self.preprocessing), self.of_tensor
 
     def of_tensor(self, inputs: Tensor) -> Tensor:

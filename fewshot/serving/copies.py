@@ -85,10 +85,10 @@ def may_coincide(x: NDArray[np.float64]) -> Tensor:
     return torch.from_numpy((expected[place.ravel()] >= _EXPECTED_TIES) & (not pasted))
 
 
-def vote_of_class(y: Tensor) -> Tensor:
+def vote_of_class(y: Tensor, classes: int) -> Tensor:
     """What one example of each class counts for, so that all classes count alike."""
-    sizes = y.bincount().double()
-    return sizes.mean() / sizes
+    sizes = y.bincount(minlength=classes).double()
+    return sizes[sizes > 0].mean() / sizes.clamp_min(1)
 
 
 class Ties(NamedTuple):
@@ -105,15 +105,17 @@ class Ties(NamedTuple):
     radius: Tensor
 
     @classmethod
-    def find(cls, space: Tensor, y: Tensor, copies: Copies) -> "Ties":
+    def find(cls, space: Tensor, y: Tensor, copies: Copies, classes: int) -> "Ties":
         space, y = space.cpu(), y.cpu()
         rows = (copies.groups < len(y)).nonzero()[:, 0]
         rows = rows[(space[rows] - space[copies.groups[rows]]).norm(dim=1) <= copies.equal_within]
         leaders = copies.groups[rows]
         mixed = leaders[y[rows] != y[leaders]].unique()
         rows, leaders = rows[inside := torch.isin(leaders, mixed)], leaders[inside]
-        votes = torch.zeros(len(mixed), int(y.max()) + 1, dtype=torch.float64)
-        votes.index_put_((torch.searchsorted(mixed, leaders), y[rows]), vote_of_class(y)[y[rows]], accumulate=True)
+        votes = torch.zeros(len(mixed), classes, dtype=torch.float64)
+        votes.index_put_(
+            (torch.searchsorted(mixed, leaders), y[rows]), vote_of_class(y, classes)[y[rows]], accumulate=True
+        )
         return cls(space[mixed], votes, torch.tensor(copies.equal_within))
 
     def shared(self, logits: Tensor, space: Tensor, own: Tensor | float = 0) -> Tensor:

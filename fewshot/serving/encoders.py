@@ -1,4 +1,4 @@
-"""What every encoder does, and the one for images. `texts` and `rows` have the others."""
+"""What every encoder does, and the reading of images. `images`, `texts` and `rows` have the encoders."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor, nn
 
@@ -18,15 +17,12 @@ from datamodules.errors import warn_once
 from datamodules.storage.cache import Pixels
 from datamodules.storage.decoding import Bands, Picture, deep_bands, picture_of
 from datamodules.storage.depth import shared_levels
-from datamodules.storage.images import ImageFormat, stated_levels
+from datamodules.storage.images import ImageFormat
 from fewshot.kernels.linear import fastest_linear
-from fewshot.networks.pretrained import DEFAULT_BACKBONE, Pretrained, published_config
 from fewshot.serving.copies import Copies
 from fewshot.serving.head import Calibration, Head
 
 _PIXELS_PER_BATCH = 8 * 224 * 224
-# DINOv2 was trained and evaluated at this size. Its published 518 costs seven times as much.
-_DEFAULT_SIZE = 224
 _ELONGATED = 2
 
 
@@ -38,6 +34,9 @@ class Encoder:
     #: How many items to hold at once.
     chunk = 1024
     bfloat16 = False
+    cached = True
+    #: Whether each feature has a meaning of its own, as a table's column has.
+    has_columns = False
     #: A trained learner's, where the encoder is one's.
     checkpoint: bytes | None = None
 
@@ -45,12 +44,21 @@ class Encoder:
         """The constructor's arguments, as primitives."""
         raise NotImplementedError
 
+    @property
+    def title(self) -> str:
+        """What to call it in a report."""
+        return "None: the table's own columns are compared"
+
     def tensors(self) -> dict[str, Tensor]:
         """Those of its arguments that are tensors."""
         return {}
 
-    def measure(self, support: Sequence[Any], y: Tensor) -> None:
-        """Settle whatever the support set is to decide."""
+    def measure(self, support: Sequence[Any], y: Tensor | None) -> None:
+        """Settle whatever the support set is to decide. `y` holds its classes, if it has any."""
+
+    def use_cache(self, cached: bool) -> None:
+        """Turn the cache of embeddings on or off. An encoder that is tuned must not use it."""
+        self.cached = cached
 
     def remarks(self) -> list[str]:
         """What it settled, for the user."""
@@ -70,6 +78,10 @@ class Encoder:
     def features(self, items: Sequence[Any]) -> Tensor:
         raise NotImplementedError
 
+    def of_names(self, names: Sequence[str]) -> Tensor | None:
+        """For each name of a class, a vector whose product with an input's features is their cosine, if it can tell."""
+        return None
+
     def head(self, x: Tensor, y: Tensor, calibration: Calibration | None = None, copies: Copies | None = None) -> Any:
         """What turns these features into logits."""
         return Head(x, y, calibration, copies, self.kind)
@@ -78,9 +90,9 @@ class Encoder:
         """Where familiarity is measured, and copies are found, given the `support` set's features."""
         return features
 
-    def exported(self) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
+    def exported(self) -> tuple[dict[str, Any], Callable[..., Tensor]]:
         """The preprocessing that an exported file leaves to its user, and the part of `features` that it holds."""
-        raise InputError("Only a predictor of images or of a table can be exported. Use `predict --save`.")
+        raise InputError("This predictor cannot be exported. Use `predict --save`.")
 
     @property
     def device(self) -> torch.device:
@@ -101,9 +113,9 @@ class ImageReader(Encoder):
 
     def __init__(self, format: dict[str, Any]) -> None:
         self.format = ImageFormat.from_record(format)
-        self.chunk = min(256, max(1, _PIXELS_PER_BATCH // self.format.size**2))
+        self.chunk = self.batch_size = min(256, max(1, _PIXELS_PER_BATCH // self.format.size**2))
 
-    def measure(self, support: Sequence[Any], y: Tensor) -> None:
+    def measure(self, support: Sequence[Any], y: Tensor | None) -> None:
         def deep(item: Any) -> Picture | None:
             try:
                 return deep_bands(Path(item)) if isinstance(item, str | PathLike) else self._picture(item)
@@ -133,42 +145,7 @@ class ImageReader(Encoder):
         return hashlib.sha1(item.tobytes()).digest()
 
     def batches(self, items: Sequence[Any]) -> list[list[int]]:
-        return [batch.tolist() for batch in torch.arange(len(items)).split(self.chunk)]
+        return [batch.tolist() for batch in torch.arange(len(items)).split(self.batch_size)]
 
     def features(self, items: Sequence[Pixels]) -> Tensor:
         return torch.from_numpy(np.stack(items)).to(self.device).contiguous() / 255
-
-
-class ImageEncoder(ImageReader):
-    """A timm model, with its publisher's preprocessing."""
-
-    def __init__(self, backbone: str, format: dict[str, Any]) -> None:
-        super().__init__(format)
-        self.backbone, self.network = backbone, Pretrained(backbone, size=self.format.size).eval()
-
-    @classmethod
-    def published(
-        cls, backbone: str, size: int | None = None, squash: bool = False, levels: Sequence[float] | None = None
-    ) -> "ImageEncoder":
-        config = published_config(backbone)
-        size = _DEFAULT_SIZE if size is None and backbone == DEFAULT_BACKBONE else size
-        framing = None if squash else (config["interpolation"], config["crop_pct"], config["crop_mode"] or "center")
-        return cls(
-            backbone,
-            ImageFormat(
-                config["input_size"][-1] if size is None else size, levels=stated_levels(levels), framing=framing
-            ).record(),
-        )
-
-    def record(self) -> dict[str, Any]:
-        return {"backbone": self.backbone, "format": self.format.record()}
-
-    def features(self, items: Sequence[Pixels]) -> Tensor:
-        # Convolutions are faster with the channels last.
-        return self.of_tensor(super().features(items).contiguous(memory_format=torch.channels_last))
-
-    def exported(self) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
-        return self.format.record(), self.of_tensor
-
-    def of_tensor(self, inputs: Tensor) -> Tensor:
-        return F.normalize(self.network(inputs).float())

@@ -12,25 +12,32 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import InputError
+from datamodules.sampling import nested
 from datamodules.tables.format import TableFormat
 from fewshot.serving.inputs import require_finite
 
 METADATA_KEY = "fewshot.json"
+Predict = Callable[..., Any]
 
 
 class _Predictor(nn.Module):
     """A table's scaling is built in, so that it takes and gives the table's own units."""
 
-    def __init__(self, predict: Callable[[Tensor], Tensor], preprocessing: dict[str, Any]) -> None:
+    def __init__(self, predict: Predict, preprocessing: dict[str, Any]) -> None:
         super().__init__()
         self.predict, self.preprocessing = predict, preprocessing
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> Any:
         if self.preprocessing["kind"] != "table":
-            return self.predict(inputs).float()
+            return nested.each(Tensor.float, self.predict(inputs))
         format = TableFormat.from_record(self.preprocessing)
-        outputs = self.predict(format.scaled(inputs)).to(inputs.dtype)
+        outputs = nested.each(lambda x: x.to(inputs.dtype), self.predict(format.scaled(inputs)))
         return outputs * format.deviation[-1] + format.mean[-1] if format.target else outputs
+
+
+class _TextPredictor(_Predictor):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:  # type: ignore[override]
+        return nested.each(Tensor.float, self.predict(input_ids, attention_mask))
 
 
 def _example(preprocessing: dict[str, Any]) -> Tensor:
@@ -58,30 +65,42 @@ def check_exportable(path: Path) -> None:
 
 
 def exported(
-    predict: Callable[[Tensor], Tensor], classes: list[str], preprocessing: dict[str, Any], suffix: str
+    predict: Predict,
+    classes: list[str],
+    preprocessing: dict[str, Any],
+    suffix: str,
+    about: dict[str, Any] | None = None,
 ) -> bytes:
-    """A `.pt2` or `.onnx` file for any batch size, with the class names and the preprocessing as metadata."""
-    example = _example(preprocessing)
-    record: dict[str, Any] = {
-        "classes": classes,
-        "output": "logits" if classes else "values",
-        "preprocessing": preprocessing,
-    }
-    record |= {"input_shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}
+    """A `.pt2` or `.onnx` file for any batch size, with the class names, the preprocessing and `about` as metadata.
+
+    Args:
+        predict: It gives logits or values and, if it gives a pair, then the familiarity.
+    """
+    output = "logits" if classes else "values"
+    record: dict[str, Any] = {"classes": classes, "output": output, "preprocessing": preprocessing, **(about or {})}
+    batch = torch.export.Dim("batch")
+    if preprocessing["kind"] == "text":
+        predictor: _Predictor = _TextPredictor(predict, preprocessing)
+        mask = torch.tensor([[1] * 5, [1, 1, 1, 0, 0]])  # With no padding, the model would leave out the mask.
+        examples = {"input_ids": torch.ones_like(mask), "attention_mask": mask}
+        shapes: dict[str, Any] = {name: {0: batch, 1: torch.export.Dim.AUTO} for name in examples}  # type: ignore[attr-defined]
+    else:
+        predictor, example = _Predictor(predict, preprocessing), _example(preprocessing)
+        record |= {"input_shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}
+        examples, shapes = {"inputs": example}, {"inputs": {0: batch}}
     metadata = json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))  # JSON has no infinity.
-    predictor = _Predictor(predict, preprocessing).eval()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         # The support's statistics are computed on first use, and must become constants.
-        require_finite(predictor(example), lambda _: "a blank input")
-        shapes = {"inputs": {0: torch.export.Dim("batch")}}
-        program = torch.export.export(predictor, (example,), dynamic_shapes=shapes, strict=False)
+        outputs = nested.tensors(predictor.eval()(*examples.values()))
+        require_finite(outputs[0], lambda _: "a blank input")
+        program = torch.export.export(predictor, tuple(examples.values()), dynamic_shapes=shapes, strict=False)
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It holds this machine's paths.
         buffer = io.BytesIO()
         if suffix.lower() == ".pt2":
             torch.export.save(program, buffer, extra_files={METADATA_KEY: metadata})
         else:
-            names = {"input_names": ["inputs"], "output_names": [record["output"]]}
+            names = {"input_names": list(examples), "output_names": [output, "familiarity"][: len(outputs)]}
             converted = torch.onnx.export(program, dynamic_shapes=shapes, verbose=False, **names)  # type: ignore[arg-type]
             assert converted is not None
             converted.model.metadata_props[METADATA_KEY] = metadata

@@ -1,4 +1,4 @@
-"""Support sets and queries as users keep them: folders of images, or tables of paths, texts or features."""
+"""Inputs as users keep them: folders of images, or tables of paths, texts or features."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -6,40 +6,72 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow.compute as pc
+
 from datamodules.errors import InputError
-from datamodules.storage.image_files import SUFFIXES, class_folders, file_and_page, image_files, pages_of, visible
-from datamodules.storage.names import SPLIT_NAMES, composed
+from datamodules.storage.image_files import SUFFIXES, file_and_page, image_files, pages_of, visible
+from datamodules.storage.names import composed
 from datamodules.tables.files import read_table
-from datamodules.tables.raw import RawTable, Reading
+from datamodules.tables.raw import RawTable, Reading, is_text
+from fewshot.serving.estimator import REASON
 
 PATH = "path"
 
 
 class Entry(NamedTuple):
-    """One input, with the path or row number that stands for it in the output, and its label and id if it has them."""
+    """One input, with the path or row number that stands for it in the output, and its label and id if it has them.
+
+    Attributes:
+        source: The table that it is a row of, and its position there.
+    """
 
     input: Any
     key: str | int
-    label: str | None = None
+    label: Any = None
     id: str | None = None
+    source: tuple[RawTable, int] | None = None
+
+    def cells(self) -> dict[str, str]:
+        """Its whole row or, for a file in a folder, its path."""
+        if not self.source:
+            return {PATH: str(self.key)}
+        row = self.source[0].take(np.array([self.source[1]]))
+        cells = {
+            name: replace(row, names=[name], columns=[x]).text(name)[0].as_py()
+            for name, x in zip(row.names, row.columns, strict=True)
+        }
+        # A path from the table's own folder would not be found from another's.
+        return cells | {row.names[row.place(PATH)]: str(self.input)} if isinstance(self.input, Path) else cells
 
 
 @dataclass
 class Layout:
-    """Which columns of a table hold what. With no `text` and no `features`, the inputs are images."""
+    """Which columns of a table hold what. With no `text` and no `features`, the inputs are images.
+
+    Attributes:
+        label: The column of answers.
+        features: An empty list stands for all the other columns.
+        tags: What separates the tags in a label, if it may have several.
+        numbers: Whether the answers are a regression's targets.
+    """
 
     label: str = "label"
     text: str | None = None
     exact_labels: bool = False
     features: list[str] | None = None
+    tags: str | None = None
+    numbers: bool = False
 
     @property
     def kind(self) -> str:
-        return "text" if self.text else "image" if self.features is None else "features"
+        return "features" if self.features is not None else "text" if self.text else "image"
 
     @property
     def input_columns(self) -> list[str]:
-        return [self.text or PATH] if self.features is None else self.features
+        if self.features is None:
+            return [self.text or PATH]
+        return list(dict.fromkeys([*self.features, *filter(None, [self.text])]))
 
 
 def is_table(path: Path) -> bool:
@@ -48,7 +80,7 @@ def is_table(path: Path) -> bool:
 
 @dataclass
 class Files:
-    """Reads support sets and queries.
+    """Reads tables and queries.
 
     Attributes:
         id: A column that names each row.
@@ -63,27 +95,15 @@ class Files:
     def table(self, path: Path, required: Sequence[str]) -> RawTable:
         if not is_table(path):
             raise InputError(f"{path} is not a table. It should have the columns {', '.join(required)}.")
-        return read_table(path, required, self.reading)
+        table = read_table(path, required, self.reading)
+        return _unguarded(table) if table.has(REASON) else table
 
-    def support(self, path: Path, undecided: bool) -> tuple[list[Entry], RawTable | None]:
-        """The examples and, where they are rows of features, their table.
-
-        Args:
-            undecided: Whether a table holds features unless it has a column of paths.
-        """
-        if self.layout.kind == "image" and not is_table(path):
-            _refuse_split_tree(path)
-            classes = class_folders(path, skipped=self.skipped)
-            pages = ((page, name) for name in classes for file in classes[name] for page in pages_of(file))
-            return [Entry(page, str(page), name) for page, name in pages], None
-        table = self.table(path, [self.layout.label, *([] if undecided else self.layout.input_columns)])
-        labels = table.labels(self.layout.label, self.layout.exact_labels)
-        if undecided and not _holds_paths(table):
+    def decide(self, table: RawTable) -> None:
+        """Take the table to hold features, unless it has a column of paths. A measurement may be called `path` too."""
+        folder, cells = Path(str(table.source)).parent, table.texts(PATH)[:100] if table.has(PATH) else []
+        files = (file_and_page(_located(Path(cell[:255]), folder))[0] for cell in cells)
+        if not any(file.suffix.lower() in SUFFIXES or os.path.isfile(file) for file in files):
             self.layout.features = []
-        if self.layout.kind != "features":
-            return list(self._entries(table, self._cells(table), labels, None)), None
-        table = replace(table, label=table.names[table.place(self.layout.label)])
-        return list(self._entries(table, table.rows, labels, None)), table
 
     def query_table(self, path: Path, columns: Sequence[str]) -> RawTable:
         return self.table(path, [*columns, *filter(None, [self.id])])
@@ -95,8 +115,8 @@ class Files:
         if self.layout.kind != "image" or is_table(path):
             table = self.query_table(path, self.layout.input_columns)
             labels = table.texts(self.layout.label) if table.has(self.layout.label) else None
-            inputs = values_of(table) if self.layout.kind == "features" else self._cells(table)
-            entries = list(self._entries(table, inputs, labels, table.texts(self.id) if self.id else None))
+            inputs = values_of(table) if self.layout.kind == "features" else self.cells(table)
+            entries = list(self.entries(table, inputs, labels, table.texts(self.id) if self.id else None))
             return iter(entries), len(entries)
         if not path.is_dir():
             return (Entry(page, str(page)) for page in pages_of(path)), len(pages_of(path))
@@ -110,42 +130,34 @@ class Files:
 
         return (entry(page) for file in image_files(path) for page in pages_of(file)), count
 
-    def _entries(
-        self, table: RawTable, inputs: Any, labels: list[str] | None, ids: list[str] | None
+    def entries(
+        self, table: RawTable, inputs: Any, labels: list[Any] | None, ids: list[str] | None = None
     ) -> Iterator[Entry]:
         nothing = [None] * len(table)
-        for x, row, label, id in zip(inputs, table.rows.tolist(), labels or nothing, ids or nothing, strict=True):
+        rows = zip(inputs, table.rows.tolist(), labels or nothing, ids or nothing, strict=True)
+        for place, (x, row, label, id) in enumerate(rows):
+            label = None if label == "" else label
             if isinstance(x, Path):
-                yield from (Entry(page, str(page), label or None, id) for page in pages_of(x))
+                yield from (Entry(page, str(page), label, id, (table, place)) for page in pages_of(x))
             else:
-                yield Entry(x, row, label or None, id)
+                yield Entry(x, row, label, id, (table, place))
 
-    def _cells(self, table: RawTable) -> list[Any]:
+    def cells(self, table: RawTable) -> list[Any]:
+        """Each row's text, or its image's path."""
         cells, folder = table.texts(self.layout.text or PATH), Path(str(table.source)).parent
         return cells if self.layout.text else [_located(Path(cell).expanduser(), folder) for cell in cells]
 
 
-def _holds_paths(table: RawTable) -> bool:
-    """A measurement or a category may be called `path` too."""
-    if not table.has(PATH):
-        return False
-    folder = Path(str(table.source)).parent
-    files = (file_and_page(_located(Path(cell[:255]), folder))[0] for cell in table.texts(PATH)[:100])
-    return any(file.suffix.lower() in SUFFIXES or os.path.isfile(file) for file in files)
+def _unguarded(table: RawTable) -> RawTable:
+    """A table that `suggest` or the report wrote, less the `'` that kept a spreadsheet from running a cell."""
+    columns = [
+        pc.replace_substring_regex(column, r"^'(\s*[=+\-@]|[\t\r])", r"\1") if is_text(column) else column
+        for column in table.columns
+    ]
+    return replace(table, columns=columns)
 
 
 def _located(path: Path, folder: Path) -> Path:
     """Beside its table, or else from the working folder, as `predict` writes it."""
     beside = folder / path
     return beside if file_and_page(beside)[0].exists() or not file_and_page(path)[0].exists() else path
-
-
-def _refuse_split_tree(folder: Path) -> None:
-    folders = visible(folder, "*/")
-    splits = [path for path in folders if path.name.lower() in SPLIT_NAMES]
-    if len(splits) > 1 and (splits == folders or all(visible(path, "*/") for path in splits)):
-        first = min(splits, key=lambda path: SPLIT_NAMES[path.name.lower()] != "train")
-        raise InputError(
-            f"{folder} holds splits ({', '.join(path.name for path in splits)}), and not classes. "
-            f"Name one of them, such as --support {first}."
-        )

@@ -14,7 +14,7 @@ from datamodules.sampling.groups import answered_rows, class_numbers
 from datamodules.storage.items import Ids
 from datamodules.storage.names import composed, folded
 from datamodules.tables.format import TableFormat
-from datamodules.tables.raw import RawTable
+from datamodules.tables.raw import RawTable, joined
 from fewshot.learners.base import MetaLearner
 from fewshot.serving.adapted import MOST_AT_ONCE, Adapted
 from fewshot.serving.files import Files
@@ -31,7 +31,7 @@ class Groups:
     If that table has no task column, all its rows are one task, whose name is empty.
 
     Args:
-        support: With `None`, no task has a support row.
+        support: Any number of tables.
         task: The task column, if it has another name than in training.
         ignore: Other columns, which are known not to name tasks.
     """
@@ -40,9 +40,10 @@ class Groups:
         self,
         learner: MetaLearner,
         files: Files,
-        support: Path | None,
+        support: Sequence[Path],
         task: str | None = None,
         ignore: Collection[str] = (),
+        cached: bool = True,
     ) -> None:
         self.learner, self.files, record = learner, files, learner.preprocessing or {}
         self.format = TableFormat.from_record(record) if record["kind"] == "table" else None
@@ -51,14 +52,22 @@ class Groups:
         self.task, self.classes = task or record["group"], record.get("classes", [])
         self.exact_labels, answer = record["exact_labels"], record.get("target") or files.layout.label
         self.tasks: dict[str, tuple[Tensor, Tensor]] = {}
-        if support is None:
+        if self.texts:
+            self.texts.use_cache(cached)
+        if not support:
             return
-        table = files.table(support, [*self.columns, answer, *filter(None, [task])])
+        tables = [files.table(path, [*self.columns, answer, *filter(None, [task])]) for path in support]
+        table = tables[0]
+        if len(tables) > 1:
+            named = [self.task] if any(part.has(self.task) for part in tables) else []
+            table = joined(tables, [*self.columns, answer, *named])
         if not table.has(self.task):
             self._require_one_task(table, [*self.columns, answer, *record.get("left_out", ()), *ignore])
         tasks = answered_rows(table, answer, self._tasks_of(table))
         if max(map(len, tasks.values())) > MOST_AT_ONCE["features"]:
-            raise InputError(f"{support} is over the limit of {MOST_AT_ONCE['features']:,} support rows for one task.")
+            raise InputError(
+                f"{table.source} is over the limit of {MOST_AT_ONCE['features']:,} support rows for one task."
+            )
         if self.classes:
             x, y = self._inputs(table), torch.from_numpy(class_numbers(table, answer, self.classes))
         else:

@@ -1,7 +1,7 @@
 """The head of `Classifier`. `scripts/choose_head.py` sets it beside logistic regression."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -111,15 +111,17 @@ class DiscriminantEnsemble:
     def __call__(self, queries: Tensor) -> Tensor:
         return torch.cat([self.straight(queries), self.curved(self.kernel_features(queries))], 2)
 
-    def held_out(self, x: Tensor, y: Tensor, copies: Copies | None = None) -> HeldOut:
-        """The scores of its own examples, each time without them. The lift's width alone is kept."""
+    def held_out(self, x: Tensor, y: Tensor, copies: Copies | None = None, fixed: int = 0) -> HeldOut:
+        """The scores of its own examples but the last `fixed`, each time without them. The kernel's width is kept."""
         # Fewer examples than features span a smaller space, in which each turn is cheaper.
         spanned = torch.linalg.qr((x - x.mean(0)).T.double(), "r").R.T.to(x.dtype) if len(x) < x.shape[1] else x
         views = (spanned, _STRAIGHT_RIDGES), (self.kernel_features(x), _CURVED_RIDGES)
 
         def scores(kept: Tensor, out: Tensor) -> Tensor:
-            return torch.cat([Discriminants(z[kept], y[kept], ridges)(z[out]) for z, ridges in views], 2)
+            kept = F.pad(kept, (0, fixed), value=True)
+            return torch.cat([Discriminants(z[kept], every_y[kept], ridges)(z[out]) for z, ridges in views], 2)
 
+        every_y, y = y, y[: len(y) - fixed]
         if x.shape[1] <= _FEW_FEATURES and y.bincount().max() <= _FOLDS:
             # With few features the allowance for a smaller class is rough, and would show which class lost an example.
             return leave_out(y, scores, len(y), None, copies)
@@ -130,10 +132,15 @@ class DiscriminantEnsemble:
 
 
 class Calibration(NamedTuple):
-    """The weight of each score and, where no example can be left out, those of `one_shot_evidence`."""
+    """The weight of each score and, where no example can be left out, those of `one_shot_evidence`.
+
+    A `NamedHead` adds the weights of the scores that have the names as examples, and the `mixture` of its logits.
+    """
 
     weights: Tensor
     one_shot: Tensor | None = None
+    named_weights: Tensor | None = None
+    mixture: Tensor | None = None
 
 
 class Head:
@@ -162,11 +169,11 @@ class Head:
             self.held_out = HeldOut(rows, scores @ weights.to(scores) if len(rows) else scores)
             one_shot = torch.tensor(ONE_SHOT[kind]) if kind in ONE_SHOT and not len(rows) else None
             calibration = Calibration(weights, one_shot)
-        weights, one_shot = calibration
+        weights, one_shot, *_ = calibration
         self.calibration = Calibration(weights.to(x), None if one_shot is None else one_shot.to(x))
 
     def __call__(self, queries: Tensor) -> Tensor:
-        weights, one_shot = self.calibration
+        weights, one_shot, *_ = self.calibration
         logits = self.ensemble(queries) @ weights
         if one_shot is None:
             return logits
@@ -186,17 +193,27 @@ def fit_weights(scores: Tensor, y: Tensor, of_table: bool = False) -> Tensor:
     if not len(y):
         return usual
     scale, spread = _SCALE_OF_TABLES if of_table else _SCALE_OF_EMBEDDINGS
+    return most_probable(scores, y, lambda z: usual * scale * (spread * z[0] + _SPREAD_OF_WEIGHTS * z[1:]).exp(), 5)
+
+
+def most_probable(scores: Tensor, y: Tensor, weights_of: Callable[[Tensor], Tensor], size: int) -> Tensor:
+    """`weights_of(z)` for the z that best explains the class-balanced labels, under a standard normal prior."""
     scores, share = scores.double(), 1 / y.bincount()[y].double()
     share *= share.sum() / share.square().sum()  # They sum to the effective number of examples.
 
-    def weights(z: Tensor) -> Tensor:
-        return usual * scale * (spread * z[0] + _SPREAD_OF_WEIGHTS * z[1:]).exp()
+    def loss(z: Tensor) -> Tensor:
+        return F.cross_entropy(scores @ weights_of(z), y, reduction="none") @ share + z @ z / 2
+
+    return weights_of(minimised(loss, size)).float()
+
+
+def minimised(loss: Callable[[Tensor], Tensor], size: int, steps: int = 15_000) -> Tensor:
+    """Where a function of a float64 vector is least, within 8 of zero, by L-BFGS."""
 
     def loss_and_gradient(point: object) -> tuple[float, object]:
         with torch.enable_grad():
-            z = torch.tensor(point, requires_grad=True)
-            loss = F.cross_entropy(scores @ weights(z), y, reduction="none") @ share + z @ z / 2
-            return loss.item(), torch.autograd.grad(loss, z)[0].numpy()
+            value = loss(z := torch.tensor(point, requires_grad=True))
+            return value.item(), torch.autograd.grad(value, z)[0].numpy()
 
-    best = minimize(loss_and_gradient, [0.0] * 5, jac=True, method="L-BFGS-B", bounds=[(-8, 8)] * 5)
-    return weights(torch.from_numpy(best.x)).float()
+    options = {"jac": True, "method": "L-BFGS-B", "bounds": [(-8, 8)] * size, "options": {"maxiter": steps}}
+    return torch.from_numpy(minimize(loss_and_gradient, [0.0] * size, **options).x)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules import Draws
@@ -71,11 +70,18 @@ def familiarity(queries: Tensor, support: Tensor, own: Tensor | None = None, gro
         own: Where the queries stand in the support set, if they do. They are then not their own neighbours.
         groups: Nor are the examples that share their number here.
     """
-    parts, half = [queries.new_empty(0)], support.square().sum(1) / 2
-    groups = torch.arange(len(support)) if groups is None else groups
-    for rows in torch.arange(len(queries)).split(max(1, _PAIRS_AT_ONCE // len(support))):
-        near = F.linear(queries[rows], support, -half)
+    half = support.square().sum(1) / 2
+
+    def of_rows(queries: Tensor, own: Tensor | None) -> Tensor:
+        near = queries @ support.T - half
         if own is not None:
-            near.masked_fill_((groups[own[rows], None] == groups).to(near.device), -torch.inf)
-        parts.append(1 + near.amax(1) - queries[rows].square().sum(1) / 2)
-    return torch.cat(parts).cpu()
+            every = torch.arange(len(support)) if groups is None else groups
+            near.masked_fill_((every[own, None] == every).to(near.device), -torch.inf)
+        return 1 + near.amax(1) - queries.square().sum(1) / 2
+
+    if torch.compiler.is_compiling():  # An exported file takes its batch whole.
+        return of_rows(queries, own)
+    parts = torch.arange(len(queries)).split(max(1, _PAIRS_AT_ONCE // len(support)))
+    return torch.cat(
+        [queries.new_empty(0), *(of_rows(queries[rows], own if own is None else own[rows]) for rows in parts)]
+    )

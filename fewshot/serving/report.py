@@ -1,36 +1,19 @@
-"""How far a classifier can be trusted, in a few lines and as one HTML page."""
+"""How far a classifier can be trusted: what is gathered as its queries stream past, and a few lines that say it."""
 
-import base64
-import heapq
-import io
 import math
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
 
-import jinja2
-from PIL import Image
+import torch
+from torch import Tensor
 
-from datamodules import InputError
 from datamodules.tables.cells import category
 from fewshot.serving.classifier import Classifier
 from fewshot.serving.labelling import Labelled
+from fewshot.serving.suggesting import sample_of
 
-PAGE = "index.html"
-_CARDS, _CLASSES_SHOWN, _THUMBNAIL = 24, 30, 160
-_SUSPECT_ABOVE, _FEWEST_MEMBERS = 0.5, 10
+_SAMPLED, _MOST_WRONG, _MOST_REJECTED, _FEWEST_MEMBERS = 4000, 2000, 60, 10
 _NONE = ""
-
-
-class Card(NamedTuple):
-    """One input on the page."""
-
-    name: str
-    given: str | None
-    ranked: list[tuple[str, float]]
-    familiarity: float | None = None
 
 
 @dataclass
@@ -57,51 +40,74 @@ class Confusion:
         low, high = self.interval()
         return f"{self.right / self.total:.1%} ({self.right} of {self.total}), 95% interval {low:.1%} to {high:.1%}"
 
-    def labels(self) -> tuple[list[str], int]:
-        """Those of the commonest mistakes, if not all can be shown, and how many there are."""
-        mistakes = [pair for pair, _ in self.counts.most_common() if pair[0] != pair[1]]
-        every = dict.fromkeys(label for pair in (*mistakes, *self.counts) for label in pair)
-        return sorted(list(every)[:_CLASSES_SHOWN], key=lambda label: (label == _NONE, label)), len(every)
+    def labels(self) -> list[str]:
+        return sorted({label for pair in self.counts for label in pair}, key=lambda label: (label == _NONE, label))
 
     def sizes(self) -> Counter[str]:
-        return Counter(true for true, _ in self.counts.elements())
+        sizes: Counter[str] = Counter()
+        for (true, _), count in self.counts.items():
+            sizes[true] += count
+        return sizes
 
 
 class Report:
-    """Gathers what the page needs as queries stream past."""
+    """Counts every query, and keeps a bounded number for the page.
 
-    def __init__(self, classifier: Classifier) -> None:
+    Args:
+        expected: How many queries will come, if the page is wanted.
+
+    Attributes:
+        support: The mistakes on left-out examples that are a fair test.
+        queries: Those on queries that have a label.
+        given: How many queries got each label.
+        sample: Random queries. `wrong` and `turned_away` are the first that were mislabelled, or rejected.
+    """
+
+    def __init__(self, classifier: Classifier, expected: int = 0) -> None:
         self.classifier, self.fitted, self.classes = classifier, classifier.fitted_, list(map(str, classifier.classes_))
         self._known = {category(name): name for name in self.classes} | {name: name for name in self.classes}
-        rows, logits = self.fitted.held_out
-        self._held_out = list(zip(rows.tolist(), self.fitted.y.cpu()[rows].tolist(), logits.softmax(1), strict=True))
-        self.support = Confusion(Counter((self.classes[y], self.classes[p.argmax()]) for _, y, p in self._held_out))
+        self.sizes = dict(zip(self.classes, self.fitted.y.bincount(minlength=len(self.classes)).tolist(), strict=True))
+        pairs = zip(*classifier.held_out_labels(), strict=True)
+        self.support = Confusion(Counter((self.classes[true], self.classes[found]) for true, found in pairs))
         self.queries, self.count, self.rejected, self.outsiders, self.examples = Confusion(), 0, 0, 0, 0
         members = self.fitted.members
         self._least, self.unfamiliar = members.min().item() if len(members) >= _FEWEST_MEMBERS else -math.inf, 0
-        self._doubtful: list[tuple[float, int, Labelled]] = []
+        self.given: Counter[str] = Counter()
+        self.sample, self.wrong, self.turned_away = list[Labelled](), list[Labelled](), list[Labelled]()
+        self._sampled, self._points = set(sample_of(expected, classifier.seed, _SAMPLED)), list[Tensor]()
+
+    def known(self, label: str) -> str:
+        """The class that a query's own label stands for, or "" if there is none."""
+        return self._known.get(label) or self._known.get(category(label), _NONE)
 
     def add(self, answer: Labelled) -> Labelled:
+        if self.count in self._sampled and answer.points is not None:
+            self._points.append(answer.points[answer.place].clone())
+            self.sample.append(answer._replace(points=None))
+        if not answer.label and len(self.turned_away) < _MOST_REJECTED:
+            self.turned_away.append(answer._replace(points=None))
         self.count, self.rejected = self.count + 1, self.rejected + (not answer.label)
         self.unfamiliar += answer.familiarity < self._least
+        self.given[answer.label] += 1
         if (given := answer.entry.label) and answer.is_example:
             self.examples += 1
         elif given:
-            true = self._known.get(given) or self._known.get(category(given), _NONE)
+            true = self.known(given)
             self.outsiders += true == _NONE
             if true or self.classifier.reject:
                 self.queries.counts[true, answer.label] += 1
-        keep = heapq.heappush if len(self._doubtful) < _CARDS else heapq.heappushpop
-        keep(self._doubtful, (-answer.ranked[0][1], -self.count, answer))
+                if answer.label not in (true, _NONE) and len(self.wrong) < _MOST_WRONG:
+                    self.wrong.append(answer._replace(points=None))
         return answer
 
-    @property
-    def method(self) -> str:
-        verdict = self.fitted.verdict
-        return "Held-out" if verdict and verdict.kept else "Leave-one-out"
-
     def held_out_line(self) -> str | None:
-        return f"{self.method} accuracy on the support set: {self.support}" if self.support.total else None
+        verdict = self.fitted.verdict
+        method = "Held-out" if verdict and verdict.kept else "Leave-one-out"
+        if not self.fitted.chosen.any():
+            return f"{method} accuracy on the support set: {self.support}" if self.support.total else None
+        if not self.support.total:
+            return "No accuracy can be estimated, since no example was chosen at random."
+        return f"{method} accuracy on the audit (the examples that `suggest` did not favour): {self.support}"
 
     def query_lines(self) -> list[str]:
         lines = [f"Accuracy on the labelled queries: {self.queries}"] if self.queries.total else []
@@ -119,37 +125,38 @@ class Report:
             lines.append(f"{self.outsiders:,} queries have a label that is none of the classes, and {scored}.")
         return lines
 
-    def suspects(self) -> list[Card]:
-        """Examples that the rest take for another class, the surest first."""
-        odd = sorted(
-            (p[y].item(), row, y, p) for row, y, p in self._held_out if p.argmax() != y and p.max() > _SUSPECT_ABOVE
-        )
-        return [
-            Card(self.fitted.names[row], self.classes[y], [(self.classes[p.argmax()], p.max().item())])
-            for _, row, y, p in odd[:_CARDS]
-        ]
+    def mistaken(self, top: int) -> list[tuple[str, str, list[tuple[str, float]]]]:
+        """The name, label and likeliest classes of examples that the rest take for another class, the surest first."""
+        rows, logits = self.fitted.held_out
+        if not len(rows):
+            return []
+        chances, y = self.classifier.probabilities(logits), self.fitted.y.cpu()[rows]
+        shares, order = chances.topk(min(top, chances.shape[1]))
+        found = []
+        for i in chances.gather(1, y[:, None])[:, 0].argsort(stable=True).tolist():
+            if order[i, 0] != y[i]:
+                ranked = [
+                    (self.classes[c], share) for c, share in zip(order[i].tolist(), shares[i].tolist(), strict=True)
+                ]
+                found.append((self.fitted.names[rows[i]], self.classes[y[i]], ranked))
+        return found
 
-    def doubtful(self) -> list[Card]:
-        def name(answer: Labelled) -> str:
-            x, key, _, id = answer.entry
-            return str(x) if isinstance(x, Path) else f"{id or f'row {key}'}{f': {x}' if isinstance(x, str) else ''}"
+    def confused_pairs(self) -> list[tuple[tuple[str, str], int]]:
+        """Each true and predicted class with its count, over all left-out examples and labelled queries."""
+        counts = Counter((given, ranked[0][0]) for _, given, ranked in self.mistaken(1)) + self.queries.counts
+        return [(pair, count) for pair, count in counts.most_common() if pair[1] not in (pair[0], _NONE)]
 
-        answers = (answer for *_, answer in sorted(self._doubtful, reverse=True))
-        return [Card(name(x), x.entry.label, x.ranked[:2], x.familiarity) for x in answers]
+    def class_rows(self) -> list[tuple[str, int, int]]:
+        """Each class, how many of its tested inputs were right, and of how many. The least accurate come first."""
+        both = Confusion(self.support.counts + self.queries.counts)
+        tested = both.sizes()
+        rows = [(name, both.counts[name, name], tested[name]) for name in self.classes]
+        return sorted(rows, key=lambda row: (row[1] / row[2] if row[2] else 2, row[0]))
 
-    def thumbnail(self, name: str) -> str | None:
-        """What the network saw, if that was an image and is still there."""
-        with suppress(InputError):
-            if self.fitted.encoder.kind == "image":
-                pixels: Any = self.fitted.encoder.read(Path(name))
-                image = Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels[0])
-                image.resize((_THUMBNAIL, _THUMBNAIL)).save(buffer := io.BytesIO(), "JPEG", quality=85)
-                return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-        return None
-
-    def page(self) -> bytes:
-        template = Path(__file__).with_name("report.html").read_text("utf-8")
-        environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        environment.filters["percent"] = "{:.0%}".format
-        sizes = dict(zip(self.classes, self.fitted.y.bincount().tolist(), strict=True))
-        return environment.from_string(template).render(report=self, sizes=sizes).encode(errors="replace")
+    def suggested(self, count: int) -> list[tuple[Labelled, str]]:
+        """The sampled queries that are best labelled next, each with the reason. Rejected ones are among them."""
+        if not self.sample:
+            return []
+        doubt = torch.tensor([1 - (answer.ranked[0][1] - answer.ranked[1][1]) for answer in self.sample])
+        positions, reasons = self.classifier.suggest_among(torch.stack(self._points), doubt, count)
+        return [(self.sample[position], reason) for position, reason in zip(positions, reasons, strict=True)]

@@ -42,7 +42,7 @@ def rows_of(X: Any, reading: Reading) -> RawTable | Values:
         return X
     if hasattr(X, "columns") and not (hasattr(X, "iloc") and _is_bare(X)):
         return RawTable.from_frame(X, reading)
-    return check_array(X, dtype=np.float64, ensure_all_finite="allow-nan", input_name="X", estimator="Classifier")
+    return check_array(X, dtype=np.float64, ensure_all_finite="allow-nan", input_name="X", estimator="fewshot")
 
 
 def _is_bare(frame: Any) -> bool:
@@ -55,19 +55,20 @@ class RowEncoder(Encoder):
     Args:
         format: Its record.
         names: The columns that it was fitted on, in their order, which a matrix must follow.
+        embedding: Whether the columns are an embedding's, and no measurements.
     """
 
     kind = "features"
 
-    def __init__(self, format: dict[str, Any], names: Sequence[str]) -> None:
+    def __init__(self, format: dict[str, Any], names: Sequence[str], embedding: bool = False) -> None:
         self.format, self.names = TableFormat.from_record(format), list(names)
-        self._embedding = False
+        self._embedding = embedding
 
     @classmethod
     def fitted(cls, table: RawTable, declared: Declared, labels: Any, queries: RawTable | None) -> tuple[Self, Values]:
         """The encoder of a support table, with each column on its own scale, and that table's values."""
         format, values = fit_format(
-            table, TableFormat([], table.label), declared, np.arange(len(labels)), labels, queries
+            table, TableFormat([], table.label), declared, np.arange(len(table)), labels, queries
         )
         if not queries and (names := [x for x in format.features if format.column(x).suspicion == "ordering"]):
             warnings.warn(
@@ -78,7 +79,7 @@ class RowEncoder(Encoder):
         encoder.format = replace(format, deviation=(np.array(format.deviation) * counting**0.5).tolist())
         return encoder, values
 
-    def consider_one_scale(self, values: Values, y: Tensor, always: bool) -> None:
+    def consider_one_scale(self, values: Values, y: Tensor | None, always: bool) -> None:
         """Put all columns on one scale if they are an embedding's, whose relative sizes mean something."""
         own, deviation = self.format, np.array(self.format.deviation)
         counting = np.isfinite(deviation)
@@ -88,18 +89,27 @@ class RowEncoder(Encoder):
         formats = {"own": own, "common": replace(own, deviation=common.tolist())}
         alike = deviation[counting].max() < _UNLIKE_SCALES * np.median(deviation[counting])
         order = ["common", "own"] if alike or always else ["own", "common"]
-        if not always and len(rows := trial_rows(y)):
+        if not always and y is not None and len(rows := trial_rows(y)):
             sample = torch.from_numpy(values[rows])
             order = [choose({name: formats[name].scaled(sample) for name in order}, y[rows]).name]
         self.format, self._embedding = formats[order[0]], order[0] == "common"
 
+    @property
+    def has_columns(self) -> bool:  # type: ignore[override]
+        return not self._embedding
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that a table of queries needs."""
+        return self.format.features
+
     def record(self) -> dict[str, Any]:
-        return {"format": self.format.record(), "names": self.names}
+        return {"format": self.format.record(), "names": self.names, "embedding": self._embedding}
 
     def remarks(self) -> list[str]:
         return [describe(self.format)]
 
-    def values(self, rows: RawTable | Values) -> tuple[Values, RawTable | None]:
+    def values(self, rows: RawTable | Values, estimator: str = "Classifier") -> tuple[Values, RawTable | None]:
         """The inputs in their own units, and the table that they came from unless a matrix holds them already."""
         format = self.format
         if isinstance(rows, np.ndarray):
@@ -108,7 +118,7 @@ class RowEncoder(Encoder):
                 return rows, None
             if width != len(self.names):
                 expected = len(self.names)
-                raise InputError(f"X has {width} features, but Classifier is expecting {expected} features as input.")
+                raise InputError(f"X has {width} features, but {estimator} is expecting {expected} features as input.")
             rows = table_of(rows, self.names)
         format.note_surprises(rows, values := format.encoded(rows))
         return values, rows

@@ -1,8 +1,10 @@
-"""The one file that holds a fitted classifier: safetensors, with a record in JSON."""
+"""The one file that holds a fitted classifier or regressor: safetensors, with a record in JSON."""
 
 import json
 import math
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,13 @@ from torch import Tensor
 from datamodules import InputError
 from datamodules.storage.digests import digest_of
 from fewshot.serving.copies import Ties
-from fewshot.serving.encoders import Encoder, ImageEncoder
-from fewshot.serving.fitted import Fitted
+from fewshot.serving.encoders import Encoder
+from fewshot.serving.fitted import Fitted, FittedValues
 from fewshot.serving.head import Calibration
 from fewshot.serving.held_out import HeldOut
+from fewshot.serving.images import ImageEncoder
+from fewshot.serving.mixed import RowsWithText
+from fewshot.serving.names import NamedHead
 from fewshot.serving.rows import RowEncoder
 from fewshot.serving.texts import TextEncoder
 from fewshot.serving.tuning import TuningResult, tunable
@@ -28,32 +33,45 @@ Tensors = dict[str, Tensor]
 _ENCODERS: dict[str, Any] = {"image": ImageEncoder, "text": TextEncoder, "features": RowEncoder}
 
 
-def to_bytes(fitted: Fitted, about: Record) -> bytes:
+def to_bytes(fitted: Fitted | FittedValues, about: Record) -> bytes:
     """`about` is whatever else the caller needs. Of a published backbone, only tuned weights are stored."""
     encoder = fitted.encoder
-    tensors = {name: getattr(fitted, name) for name in ("x", "y", "members", "may_coincide")}
-    tensors |= fitted.held_out._asdict() | _under("ties", fitted.ties._asdict()) | _under("encoder", encoder.tensors())
-    if encoder.checkpoint:
-        tensors["checkpoint"] = torch.from_numpy(np.frombuffer(encoder.checkpoint, np.uint8).copy())
+    tensors = {name: getattr(fitted, name) for name in ("x", "y", "name_vectors")} | _under(
+        "encoder", encoder.tensors()
+    )
+    if isinstance(fitted, FittedValues):
+        tensors["settings"] = fitted.settings
     else:
-        tensors |= {name: x for name, x in fitted.head.calibration._asdict().items() if x is not None}
-    if fitted.verdict and fitted.verdict.kept:
-        tensors |= _under("tuned", tunable(encoder))
+        tensors |= _tensors_of_classes(fitted)
     record = {
         "format": CLASSIFIER_FORMAT,
         "kind": encoder.kind,
         "encoder": encoder.record(),
         "checksum": _checksum(encoder),
-        **{name: getattr(fitted, name) for name in ("names", "verdict", "columns")},
+        **{name: getattr(fitted, name, None) for name in ("names", "verdict", "columns")},
         "about": about,
     }
-    plain = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
+    plain = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items() if x is not None}
     plain["record"] = torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
     return safetensors.torch.save(plain, {_DIGEST_KEY: _digest(plain)})
 
 
+def _tensors_of_classes(fitted: Fitted) -> Tensors:
+    tensors = {name: getattr(fitted, name) for name in ("members", "may_coincide", "chosen")}
+    tensors |= fitted.held_out._asdict() | _under("ties", fitted.ties._asdict())
+    if fitted.encoder.checkpoint:
+        tensors["checkpoint"] = torch.from_numpy(np.frombuffer(fitted.encoder.checkpoint, np.uint8).copy())
+    else:
+        tensors |= fitted.head.calibration._asdict()
+    if fitted.verdict and fitted.verdict.kept:
+        tensors |= _under("tuned", tunable(fitted.encoder))
+    return tensors
+
+
 @torch.no_grad()
-def from_bytes(data: bytes, name: object, trust: Collection[str], device: torch.device) -> tuple[Fitted, Record]:
+def from_bytes(
+    data: bytes, name: object, trust: Collection[str], device: torch.device
+) -> tuple[Fitted | FittedValues, Record]:
     """The inverse of `to_bytes`. `name` stands for the file in an error."""
     try:
         tensors = safetensors.torch.load(data)
@@ -72,10 +90,21 @@ def from_bytes(data: bytes, name: object, trust: Collection[str], device: torch.
         raise InputError(f"The backbone has other weights than when {name} was saved. Fit it again.")
     encoder.network.to(device)
     x, y = tensors["x"].to(encoder.device), tensors["y"].to(encoder.device)
-    calibration = Calibration(tensors["weights"], tensors.get("one_shot")) if "weights" in tensors else None
+    names = tensors["name_vectors"].to(x.device) if "name_vectors" in tensors else None
+    if "members" not in tensors:
+        return FittedValues(encoder, x, y, record["names"], names, tensors.get("settings"), record["columns"]), record[
+            "about"
+        ]
+    calibration = (
+        Calibration(tensors["weights"], *map(tensors.get, Calibration._fields[1:])) if "weights" in tensors else None
+    )
+    if names is not None and "mixture" in tensors:
+        head = NamedHead(x, y, names, encoder.kind, calibration)
+    else:
+        head = encoder.head(x, y, calibration)
     fitted = Fitted(
         encoder,
-        encoder.head(x, y, calibration),
+        head,
         x,
         y,
         record["names"],
@@ -83,10 +112,19 @@ def from_bytes(data: bytes, name: object, trust: Collection[str], device: torch.
         tensors["members"],
         Ties(**_within("ties", tensors)),
         tensors["may_coincide"],
+        names,
+        tensors["chosen"],
         record["verdict"] and TuningResult(*record["verdict"]),
         record["columns"],
     )
     return fitted, record["about"]
+
+
+def holds_regressor(path: Path) -> bool:
+    """False too for a damaged file, which loading will report."""
+    with suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
+        return "settings" in file.keys()  # noqa: SIM118
+    return False
 
 
 def _encoder(record: Record, tensors: Tensors, trust: Collection[str]) -> Encoder:
@@ -94,7 +132,8 @@ def _encoder(record: Record, tensors: Tensors, trust: Collection[str]) -> Encode
         from fewshot.serving.adapted import RunEncoder  # Lightning is slow to import.
 
         return RunEncoder(tensors["checkpoint"].numpy().tobytes(), trust, **record["encoder"])
-    return _ENCODERS[record["kind"]](**record["encoder"], **_within("encoder", tensors))
+    kind: Any = RowsWithText if "texts" in record["encoder"] else _ENCODERS[record["kind"]]
+    return kind(**record["encoder"], **_within("encoder", tensors))
 
 
 def _migrate_format_1(record: Record, tensors: Tensors) -> None:
@@ -103,6 +142,7 @@ def _migrate_format_1(record: Record, tensors: Tensors) -> None:
     nothing = torch.empty(0)
     tensors |= _under("ties", Ties(nothing, nothing, torch.tensor(0.0))._asdict())
     tensors["may_coincide"] = torch.full(tensors["y"].shape, record["kind"] == "features")
+    tensors["chosen"] = torch.zeros_like(tensors["may_coincide"])
     if "checkpoint" in tensors:
         return
     if record["kind"] == "text":

@@ -1,6 +1,6 @@
 """The encoder of texts: a sentence model and, where the default one does not know the language, character n-grams."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -81,9 +81,19 @@ class TextEncoder(Encoder):
     def _use(self, model: SentenceModel | None) -> None:
         self.model, self.network = model, model.network if model else nn.Identity()
         self.format = model.format if model else self.format
+        self.use_cache(self.cached)
+
+    def use_cache(self, cached: bool) -> None:
+        self.cached = cached
+        if self.model:
+            self.model.cached = cached
 
     def record(self) -> dict[str, Any]:
         return {"format": self.format.record(), "with_model": self.model is not None}
+
+    @property
+    def title(self) -> str:
+        return " with ".join([self.format.backbone] * bool(self.model) + ["character n-grams"] * bool(self.ngrams))
 
     def tensors(self) -> dict[str, Tensor]:
         return {"frequencies": self.ngrams.frequencies} if self.ngrams else {}
@@ -91,7 +101,7 @@ class TextEncoder(Encoder):
     def remarks(self) -> list[str]:
         return self._remarks
 
-    def measure(self, support: Sequence[Any], y: Tensor) -> None:
+    def measure(self, support: Sequence[Any], y: Tensor | None) -> None:
         assert self.model
         readable = {}
         for row, item in enumerate(support):
@@ -99,15 +109,16 @@ class TextEncoder(Encoder):
                 readable[row] = self.read(item)
             except InputError:
                 continue  # Reading it again will report that.
-        texts, y = list(readable.values()), y[list(readable)]
-        notices = Notices.find(texts, y.tolist())
+        texts, y = list(readable.values()), None if y is None else y[list(readable)]
+        # With no classes, a notice is what both halves of the texts have.
+        notices = Notices.find(texts, [i % 2 for i in range(len(texts))] if y is None else y.tolist())
         self.format = self.model.format = replace(self.format, notices=notices)
         if shared := notices.start or notices.end or max(notices.sentences, key=len, default=""):
             self._remarks.append(f"Passing over what texts of every class have, such as {shared[:60]!r}.")
         if self.may_choose and (coverage := self.model.coverage(texts)).is_poor:
             self._remarks.append(f"The default backbone is for English, and {coverage}. {self._choose(texts, y)}")
 
-    def _choose(self, texts: list[str], y: Tensor) -> str:
+    def _choose(self, texts: list[str], y: Tensor | None) -> str:
         """Take the encoding that labels left-out examples best, and say which."""
         assert self.model
         try:
@@ -120,6 +131,7 @@ class TextEncoder(Encoder):
                 f"default all the same, name it: --backbone {DEFAULT_TEXT_BACKBONE}."
             ) from error
         multilingual.network.to(self.device)
+        multilingual.cached = self.cached
         plain = list(map(self.format.notices.removed, texts))
         ngrams = CharacterNgrams.fitted(plain)
         candidates = {
@@ -130,7 +142,7 @@ class TextEncoder(Encoder):
             "the default": (self.model, None),
         }
         name, accuracies = next(iter(candidates)), dict[str, float]()
-        if len(rows := trial_rows(y)):
+        if y is not None and len(rows := trial_rows(y)):
             sample = [texts[row] for row in rows]
             parts: dict[Any, Tensor] = {x: x.embed(sample, warn=False).cpu() for x in (multilingual, self.model)}
             parts[ngrams] = ngrams([plain[row] for row in rows])
@@ -161,6 +173,31 @@ class TextEncoder(Encoder):
         if self.ngrams:
             parts.append(self.ngrams(list(map(self.format.notices.removed, items))).to(self.device))
         return _joined(parts)
+
+    def of_names(self, names: Sequence[str]) -> Tensor | None:
+        return self.embed(list(map(self.read, names)))
+
+    def exported(self) -> tuple[dict[str, Any], Callable[..., Tensor]]:
+        """It takes token ids and their mask. The record has the tokeniser, as the `tokenizers` library stores it."""
+        tokeniser = self.model and getattr(self.model.network.tokenizer, "backend_tokenizer", None)
+        if self.ngrams or not (model := self.model) or not tokeniser:
+            raise InputError(
+                "Character n-grams, and tokenisers written in Python, cannot be exported. Name a --backbone, such as "
+                f"{MULTILINGUAL_BACKBONE}."
+            )
+        tokeniser = type(tokeniser).from_str(tokeniser.to_str())
+        tokeniser.enable_truncation(model.network.max_seq_length)
+        tokeniser.enable_padding(
+            pad_id=model.network.tokenizer.pad_token_id, pad_token=model.network.tokenizer.pad_token
+        )
+        like = model.network.preprocess(["a"], prompt=self.format.prompt)
+        others = {key: value for key, value in like.items() if not (isinstance(value, Tensor) and value.ndim == 2)}
+
+        def embed(input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+            tokens = others | {"input_ids": input_ids, "attention_mask": attention_mask}
+            return F.normalize(model.network(tokens)["sentence_embedding"][:, : self.format.dimensions])
+
+        return self.format.record() | {"tokenizer": tokeniser.to_str()}, embed
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -86,7 +86,7 @@ def tune(
     def trial(features: Tensor) -> TuningTrial:
         scores = DiscriminantEnsemble(features[kept], y[kept])(features[out]).cpu()
         mixture = fit_weights(scores, truth)
-        return TuningTrial(mixture, HeldOut(out, scores @ mixture), familiarity(features[out], features[kept]))
+        return TuningTrial(mixture, HeldOut(out, scores @ mixture), familiarity(features[out], features[kept]).cpu())
 
     _train(encoder, weights, [items[i] for i in kept], x[kept], y[kept], seed)
     features = encoder.embed(items)

@@ -10,7 +10,7 @@ from own_data import domains
 from datamodules.storage.hub import DEFAULT_TEXT_BACKBONE
 from datamodules.storage.sentences import TextFormat
 from fewshot.networks.pretrained import DEFAULT_BACKBONE
-from fewshot.serving.encoders import ImageEncoder
+from fewshot.serving.images import ImageEncoder
 from fewshot.serving.texts import TextEncoder
 
 
