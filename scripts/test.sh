@@ -8,6 +8,14 @@ cd "$(dirname "$0")/.."
 .venv/bin/python -m pip install --quiet --editable '.[dev]'
 scripts/install_learn2learn.sh .venv/bin/python
 .venv/bin/python -m pip install --quiet --no-deps easyfsl==1.5.0
+# The report page is tested in a browser. Those tests are skipped if none can be had.
+if ! command -v chromium > /dev/null; then
+    if [[ $EUID == 0 ]] && command -v apt-get > /dev/null; then
+        apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium > /dev/null
+    else
+        .venv/bin/playwright install --only-shell chromium
+    fi || echo "No browser could be installed."
+fi
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 SOME_UNREADABLE = 1
 _ENCODING = ("backbone", "size", "squash", "levels", "prompt", *COLUMNS, "device", "bfloat16")
 _OF_CLASSES = ("classes", "no_names", "priors", "tags", "tune", "exact_labels", "label", "reject", "top", "report")
-_UNEVEN = 4
+_UNEVEN = 3
 
 
 class Support:
@@ -213,7 +213,7 @@ class Support:
         if not isinstance(estimator, Classifier) or estimator.multilabel_ or self.options.priors:
             return ""
         sizes = estimator.fitted_.y.bincount()
-        if estimator.priors != "equal" or not len(sizes := sizes[sizes > 0]) or sizes.max() < _UNEVEN * sizes.min():
+        if estimator.priors != "equal" or not len(sizes := sizes[sizes > 0]) or sizes.max() < _UNEVEN * (sizes.min() + 1):
             return ""
         return (
             f"The classes have {sizes.min()} to {sizes.max()} examples, and are assumed to be equally common among the "

@@ -13,7 +13,7 @@ _CENTRES, _SPREADS, _SPREAD_OF_RELEVANCE = [-0.5, -0.4, -0.8, -0.7], [1.0, 1.0, 
 _MOST_WEIGHED, _ROWS_FOR_SETTINGS, _LANDMARKS, _ROWS_AT_ONCE = 100, 300, 1024, 4096
 _JITTER, _LEAST_NOISE = 1e-6, 1e-3
 # Leave-one-out errors flatter settings that were fitted to them, by about this many examples' worth.
-_OPTIMISM, _FREEDOM = 4.0, 8.0
+_OPTIMISM, _FREEDOM = 7.0, 8.0
 
 
 def _matern(squared_distances: Tensor) -> Tensor:

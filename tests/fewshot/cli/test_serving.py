@@ -130,8 +130,10 @@ def test_a_table_is_answered_in_its_own_units_task_by_task(cli):
     frame[:12].to_csv("one.csv", index=False)
     cli("export --run_dir run --support one.csv --output shop.pt2")
     assert torch.export.load("shop.pt2").module()(torch.tensor([[15.0]])).item() == pytest.approx(1850, rel=1e-3)
-    assert cli("predict --run_dir run --support one.csv --query query.parquet --output out.csv") == 1
-    assert [bool(row["prediction"]) for row in rows("out.csv")] == [True] * 6 + [False] * 84
+    with pytest.warns(UserWarning, match="14 task.s. have no support row"):
+        assert cli("predict --run_dir run --support one.csv --query query.parquet --output out.csv") == 0
+    widths = (out := pd.read_csv("out.csv")).upper - out.lower
+    assert widths[:6].max() < widths[6:].min()
     renamed = "predict --run_dir run --support renamed.csv --query renamed.csv --output out.csv"
     frame.rename(columns={"shop": "store"}).to_csv("renamed.csv", index=False)
     with pytest.raises(InputError, match=r"no column 'shop'.*If 'store' does, give --task"):
