@@ -47,6 +47,8 @@ METHODS = {
         net(3), inner_lr=0.05, inner_steps=4, regulariser=10, solver_steps=2, lr=0.02
     ),
     "metacurvature": lambda net: fewshot.MetaCurvature(net(3), inner_lr=0.2, lr=0.01),
+    "learned-rates": lambda net: fewshot.LearnedRateMAML(net(3), inner_lr=0.2, per_weight=True, rate_speed=3, lr=0.01),
+    "cavia": lambda net: fewshot.CAVIA(net(3), context=8, shifted=["*bias"], inner_lr=2.0, inner_steps=2, lr=0.02),
     "metabaseline": lambda net: fewshot.MetaBaseline(net(None), lr=0.01),
     "feat": lambda net: fewshot.FEAT(net(None), temperature=4.0, lr=0.01),
     "relation": lambda net: fewshot.RelationNetwork(net(None), hidden=16, lr=0.01),
@@ -58,6 +60,16 @@ METHODS = {
     "logistic": lambda net: fewshot.Logistic(net(None), lr=0.01),
     "simpleshot": lambda net: fewshot.SimpleShot(net(None), classes=24, lr=0.01),
     "incontext": lambda net: fewshot.InContext(net(None), outputs=3, width=16, heads=1, layers=1, lr=0.01),
+}
+# Methods that predict a mean and a variance, from one number to one.
+REGRESSORS = {
+    "cnp": lambda: fewshot.CNP(fewshot.MLP(1, hidden=[4], activation="tanh"), outputs=1, width=6, layers=1),
+    "tnp": lambda: fewshot.TNP(
+        fewshot.SIREN(1, hidden=[4], omega=2), outputs=1, width=8, layers=2, heads=2, optimizer="muon-all"
+    ),
+    "dkt": lambda: fewshot.DeepKernelGP(fewshot.MLP(1, hidden=[3]), with_inputs=True, input_shape=[1], kernels=3),
+    "mixed": lambda: fewshot.MixedEffects(fewshot.MLP(1, 4, [3], "tanh"), input_shape=[1], objective="gaussian"),
+    "maml-gaussian": lambda: fewshot.MAML(fewshot.MLP(1, 2, [4], "tanh"), objective="gaussian", inner_steps=2),
 }
 TRANSDUCTIVE = fewshot.BDCSPN, fewshot.LaplacianShot, fewshot.TIM, fewshot.AlphaTIM, fewshot.PTMAP
 

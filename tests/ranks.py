@@ -7,7 +7,7 @@ from torch import nn
 
 import datamodules
 import fewshot
-from tests.helpers import METHODS, conv, patterns_for, trainer
+from tests.helpers import METHODS, REGRESSORS, conv, patterns_for, trainer
 
 REWARDED = {
     "policy MAML": (fewshot.PolicyMAML, fewshot.Policy, datamodules.Navigation),
@@ -29,6 +29,13 @@ def outcomes(processes):
         learner = make(conv)
         data = patterns_for(learner, tasks_per_step=5, test_episodes=7, val_episodes=1, seed=0)
         run = trainer(3, devices=processes, precision="64-true")
+        run.fit(learner, data)
+        run.test(learner, data, verbose=False)
+        results[name] = learner.state_dict(), learner.scores.values
+    for name, make in REGRESSORS.items():
+        torch.manual_seed(0)
+        data = datamodules.GaussianProcess(shots=(3, 6), tasks_per_step=5, test_episodes=7, val_episodes=1, seed=0)
+        learner, run = make(), trainer(4, devices=processes, precision="64-true")
         run.fit(learner, data)
         run.test(learner, data, verbose=False)
         results[name] = learner.state_dict(), learner.scores.values

@@ -11,29 +11,32 @@ from torch import Tensor
 
 # The mean and the deviation of the prior on each weight of `evidence`, and last on the log of the degrees of freedom.
 # A method's own standard deviation is trusted until the errors say otherwise.
-_PRIOR_WITH_VARIANCE = [0.07, 1.0, 0.0, 0.0, 0.0, 2.0], [0.12, 0.1, 0.05, 0.1, 0.1, 0.5]
-_PRIOR_WITHOUT = [-1.2, 0.0, 0.3, 0.3, 0.7, 1.8], [2.0, 1e-3, 0.2, 0.3, 0.7, 0.5]
+_PRIOR_WITH_VARIANCE = [0.07, 1.0, 0.0, 0.0, 0.0, 0.0, 2.0], [0.12, 0.1, 0.05, 0.1, 0.1, 0.1, 0.5]
+_PRIOR_WITHOUT = [-1.2, 0.0, 0.3, 0.3, 0.5, 0.7, 1.8], [2.0, 1e-3, 0.3, 0.4, 0.7, 0.7, 0.5]
 # A width never narrows away from the support set.
-_BOUNDS = [(-20, 20), (0, 2), (0.02, 2), (0, 2), (-2, 5), (0.7, 5)]
+_BOUNDS = [(-20, 20), (0, 2), (0.02, 2), (0, 2), (0, 3), (-2, 5), (0.7, 5)]
 _NEAREST_OF = 2000
 
 
 def evidence(support: Tensor, queries: Tensor, std: Tensor | None) -> Tensor:
-    """For each query: 1, the log of the method's own `std`, two measures of its distance, and the support's scarcity.
+    """For each query: 1, the log of the method's own `std`, three measures of its distance, and the support's scarcity.
 
-    The distances are its leverage under a line through the support set, and how far the nearest example lies.
+    The distances are its leverage under a line through the support set, how far the nearest example lies, and how far
+    the nearest lies times how one-sided the support set is, as a forecast's is.
     """
     support, queries = support.flatten(1).double(), queries.flatten(1).double()
     ones, width = torch.ones_like(queries[:, 0]), queries.shape[1] ** 0.5
-    leverage, nearest = queries.square().sum(1) / width**2, ones
+    leverage, nearest, one_sided = queries.square().sum(1) / width**2, ones, 0 * ones
     if len(support):
         centred, away = (support - support.mean(0)) / width, (queries - support.mean(0)) / width
         _, singular, directions = torch.linalg.svd(centred, full_matrices=False)
         explained = (away @ directions.T).square() @ (singular**2 / (1 + singular**2))
         leverage = (away.square().sum(1) - explained).clamp(min=0)
         nearest = torch.cdist(queries, support[:: 1 + len(support) // _NEAREST_OF]).amin(1) / width
+        one_sided = nearest * support.mean(0).norm() / width
     log_std = torch.zeros_like(ones) if std is None else std.double().log()
-    return torch.stack([ones, log_std, leverage.log1p(), nearest.log1p(), ones / (1 + len(support))], 1).cpu()
+    distances = (distance.log1p() for distance in (leverage, nearest, one_sided))
+    return torch.stack([ones, log_std, *distances, ones / (1 + len(support))], 1).cpu()
 
 
 class Widths(NamedTuple):

@@ -19,7 +19,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._typed = option_names(args)
-        for name in ("support", "query", "classifier"):
+        for name in ("query", "classifier", "classes"):
             if self._typed.count(name) > 1:
                 raise InputError(f"--{name} is given more than once, and only one would count. Join the files.")
         return super().parse_args(args, namespace)

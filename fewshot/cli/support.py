@@ -213,7 +213,11 @@ class Support:
         if not isinstance(estimator, Classifier) or estimator.multilabel_ or self.options.priors:
             return ""
         sizes = estimator.fitted_.y.bincount()
-        if estimator.priors != "equal" or not len(sizes := sizes[sizes > 0]) or sizes.max() < _UNEVEN * (sizes.min() + 1):
+        if (
+            estimator.priors != "equal"
+            or not len(sizes := sizes[sizes > 0])
+            or sizes.max() < _UNEVEN * (sizes.min() + 1)
+        ):
             return ""
         return (
             f"The classes have {sizes.min()} to {sizes.max()} examples, and are assumed to be equally common among the "

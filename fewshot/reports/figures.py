@@ -14,11 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from datamodules import Episode, EpisodicDataModule, InputError, Split, TaskFamily, TaskStream
+from datamodules import Episode, EpisodicDataModule, InputError, Pixels, Split, TaskFamily, TaskStream
 from fewshot.adaptation.probing import probing
 from fewshot.adaptation.task import Predictor, last, no_graph, running
 from fewshot.learners.base import MetaLearner
 from fewshot.learners.learner import Learner
+from fewshot.reports.fields import images_by_step
 from fewshot.rl.learner import PolicyLearner
 from fewshot.rl.rollouts import Rollouts
 from fewshot.runs.outputs import Outputs
@@ -67,8 +68,11 @@ def _of_episodes(data: EpisodicDataModule, learner: MetaLearner, split: Split) -
     with no_graph(), probing(learner), running(device, objective=data.objective):
         x, y, queries, _ = episode = data.episode(split, 0).to(device, dtype)
         objective, plain = learner.objective_for(y), isinstance(x, Tensor)
-        if plain and objective.name == "regression" and x[0].numel() == y[0].numel() == 1:
-            figures["fits"] = fits(learner, [data.episode(split, i).to(device, dtype) for i in range(4)])
+        first = (data.episode(split, i).to(device, dtype) for i in range(4))
+        if isinstance(data, Pixels):
+            figures["images"] = images_by_step(learner, list(first), data.stated.size, data.fitting)
+        elif plain and objective.name in ("regression", "gaussian") and x[0].numel() == y[0].numel() == 1:
+            figures["fits"] = fits(learner, list(first))
         elif plain and objective.classifies and x.ndim == 4 and x.shape[1] in (1, 3):
             # Only the queries that are shown, unless the others have a say.
             rows = (episode.query_y < _MOST_SHOWN) | learner.transductive
@@ -92,8 +96,9 @@ def _lazily(adapt: Callable[[], Predictor]) -> Predictor:
 
 
 def adaptation_curve(scores: Scores) -> Figure:
-    # A policy's loss is minus its return.
-    tables = {name: x for name, x in scores.curves.items() if not (name == "loss" and "return" in scores.values)}
+    # The loss would only mirror a return or a log-likelihood.
+    mirrored = {"loss"} if {"return", "log_likelihood"} & scores.values.keys() else set()
+    tables = {name: x for name, x in scores.curves.items() if name not in mirrored}
     figure = Figure(figsize=(4.5 * len(tables), 3.2), layout="constrained")
     for axes, (name, table) in zip(figure.subplots(1, len(tables), squeeze=False)[0], tables.items(), strict=True):
         mean, half = np.array([list(interval(column).values()) for column in table.T]).T
@@ -108,7 +113,7 @@ def adaptation_curve(scores: Scores) -> Figure:
 
 
 def fits(learner: MetaLearner, episodes: list[Episode]) -> Figure:
-    """Predictions before and after adapting, for regression from one number to one."""
+    """Predictions before and after adapting, for regression from one number to one, with any 90% band."""
     figure = Figure(figsize=(3 * len(episodes), 3), layout="constrained")
     for axes, (x, y, query_x, query_y) in zip(figure.subplots(1, len(episodes), sharey=True), episodes, strict=True):
         seen = torch.cat([x, query_x])
@@ -118,12 +123,16 @@ def fits(learner: MetaLearner, episodes: list[Episode]) -> Figure:
         after = last(chain([before], predictors))
         axes.plot(query_x.cpu(), query_y.cpu(), ".", color="0.6", label="queries")
         if after is not before:
-            axes.plot(grid.cpu(), before(grid).cpu(), "--", color="C1", label="before adapting")
-        axes.plot(grid.cpu(), after(grid).cpu(), color="C0", label="after adapting")
+            axes.plot(grid.cpu(), before(grid)[:, 0].cpu(), "--", color="C1", label="before adapting")
+        axes.plot(grid.cpu(), after(grid)[:, 0].cpu(), color="C0", label="after adapting")
+        if learner.has_variance(y):
+            normal = learner.predictive(x, y)(grid)
+            lower, upper = (normal.icdf(grid.new_tensor(share))[:, 0].cpu() for share in (0.05, 0.95))
+            axes.fill_between(grid.flatten().cpu(), lower, upper, color="C0", alpha=0.2, linewidth=0, label="90% band")
         axes.plot(x.cpu(), y.cpu(), "^", color="black", label="support")
         axes.set_xlabel("x")
     figure.axes[0].set_ylabel("y")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     return figure
 
 

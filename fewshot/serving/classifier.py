@@ -191,7 +191,7 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         fitted = self.fitted_
         if self.multilabel_ or (fitted.verdict and fitted.verdict.kept):
             raise InputError("A tuned or multi-label classifier takes no more examples. Fit it again, on all of them.")
-        chosen, X = _was_chosen(reasons, self._rows(X) if hasattr(X, "columns") else X), self._queries(X)
+        chosen, X = _was_chosen(reasons, self._rows(X) if hasattr(X, "columns") else X), self._queries(X, True)
         y = self._checked_labels(y, fitted.encoder.kind, len(X))
         every, numbers = self._numbered(np.concatenate([self.classes_[fitted.y.cpu()], y]))
         require_at_most(MOST_EXAMPLES, examples=len(numbers))
@@ -419,7 +419,7 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         require_at_least(1, count=count)
         require_at_most(MOST_CONSIDERED // 2, count=count)
         if fitted := getattr(self, "fitted_", None):
-            encoder, pool = fitted.encoder, self._queries(pool)
+            encoder, pool = fitted.encoder, self._queries(pool, may_be_new=True)
         else:
             blank = clone(self)  # Looking at a pool fits nothing.
             pool, kind = blank._inputs_and_kind(pool)

@@ -168,14 +168,20 @@ class Estimator(BaseEstimator):
         """A table's rows as `answers` takes them."""
         return row_reader(self.fitted_.encoder).values(self._rows(X), type(self).__name__)[0]
 
-    def _queries(self, X: Any) -> Any:
-        """Inputs of the kind that was fitted on, as its encoder takes them."""
+    def _queries(self, X: Any, may_be_new: bool = False) -> Any:
+        """Inputs of the kind that was fitted on, as its encoder takes them.
+
+        Args:
+            may_be_new: Whether they may be of other classes, whose values would rightly lie beyond the examples'.
+        """
         check_is_fitted(self)
         kind = self.fitted_.encoder.kind
         require_kind(X := listed(X, as_rows=kind == "features"), kind)
         if not len(X := self._rows(X) if kind == "features" else X):
             raise InputError("There are no inputs.")
-        return self.values_of(X) if kind == "features" else X
+        if kind != "features":
+            return X
+        return Estimator.values_of(self, X) if may_be_new else self.values_of(X)
 
     def _embedded(
         self, encoder: Encoder, inputs: Iterable[Any], count: int, size: int, skip: Skip | None

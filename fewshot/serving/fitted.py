@@ -184,7 +184,8 @@ class Fitted:
         if isinstance(self.head, NamedHead):
             unseen = len(self.head.names) - len(self.y.unique())
             remarks.append(
-                "The classes' names count as evidence" + (f", and {unseen:,} have no example." if unseen else ".")
+                "The classes' names count as evidence"
+                + (f", and are all there is of {unseen:,} class(es)." if unseen else ".")
             )
         elif self.name_vectors is not None:
             remarks.append("The examples do not bear the classes' names out, so the names are not used.")

@@ -107,7 +107,7 @@ class Report:
             return f"{method} accuracy on the support set: {self.support}" if self.support.total else None
         if not self.support.total:
             return "No accuracy can be estimated, since no example was chosen at random."
-        return f"{method} accuracy on the audit (the examples that `suggest` did not favour): {self.support}"
+        return f"{method} accuracy on the examples that were chosen at random (the audit): {self.support}"
 
     def query_lines(self) -> list[str]:
         lines = [f"Accuracy on the labelled queries: {self.queries}"] if self.queries.total else []
@@ -157,6 +157,8 @@ class Report:
         """The sampled queries that are best labelled next, each with the reason. Rejected ones are among them."""
         if not self.sample:
             return []
-        doubt = torch.tensor([1 - (answer.ranked[0][1] - answer.ranked[1][1]) for answer in self.sample])
-        positions, reasons = self.classifier.suggest_among(torch.stack(self._points), doubt, count)
-        return [(self.sample[position], reason) for position, reason in zip(positions, reasons, strict=True)]
+        rows = [i for i, answer in enumerate(self.sample) if not answer.entry.label] or range(len(self.sample))
+        answers, points = [self.sample[i] for i in rows], torch.stack([self._points[i] for i in rows])
+        doubt = torch.tensor([1 - (answer.ranked[0][1] - answer.ranked[1][1]) for answer in answers])
+        positions, reasons = self.classifier.suggest_among(points, doubt, count)
+        return [(answers[position], reason) for position, reason in zip(positions, reasons, strict=True)]

@@ -66,7 +66,7 @@ def calibrate(learner: Method, tasks: Sequence[Task]) -> Widths:
         mean, known = forecaster(learner, x[support], y[support])(x[queries])
         if (errors := y[queries, 0].cpu() - mean).isfinite().all() and known.isfinite().all():
             found.setdefault(task, []).append((known, errors))
-    parts = [[torch.zeros(0, 5, dtype=torch.float64), torch.zeros(0), torch.zeros(0)]]
+    parts = [[evidence(torch.zeros(0, 1), torch.zeros(0, 1), None), torch.zeros(0), torch.zeros(0)]]
     for task, trials in found.items():
         known, errors = map(torch.cat, zip(*trials, strict=True))
         count = min(len(tasks[task][1]), _ERRORS_IN_A_TASK)

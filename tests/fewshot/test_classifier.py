@@ -14,7 +14,7 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import cross_val_score
 from sklearn.utils.estimator_checks import check_estimator
 
-from fewshot import Classifier, InputError
+from fewshot import Classifier, InputError, Regressor
 from fewshot.kernels.linear import OneDNNLinear
 from fewshot.serving import tuning
 from fewshot.serving.head import DiscriminantEnsemble, Head
@@ -82,7 +82,8 @@ def test_reject_turns_away_the_stated_share_of_members_and_most_strangers():
 def test_it_passes_scikit_learns_own_checks():
     failed = [
         (x["check_name"], x["exception"])
-        for x in check_estimator(Classifier(), on_fail=None)
+        for estimator in (Classifier(), Regressor())
+        for x in check_estimator(estimator, on_fail=None)
         if x["status"] == "failed"
     ]
     assert not failed

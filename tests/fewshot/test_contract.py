@@ -17,7 +17,7 @@ from fewshot.execution.batching import MetaGradient
 from fewshot.interfaces.plan import Plan
 from tests.helpers import METHODS, TRANSDUCTIVE, Patterns, conv, double, flat, patterns_for, trainer
 
-LONGER = {"imaml": 200, "incontext": 200, "reptile": 300, "reptile-adam": 300, "reptile-any": 300}
+LONGER = {"cavia": 300, "imaml": 200, "incontext": 200, "reptile": 300, "reptile-adam": 300, "reptile-any": 300}
 LEARNERS = {
     cls for name in fewshot.__all__ if inspect.isclass(cls := getattr(fewshot, name)) and "methods" in cls.__module__
 }
@@ -39,7 +39,8 @@ def learner(trained):
 
 
 def test_every_method_is_listed():
-    classifying = {cls for cls in LEARNERS if issubclass(cls, fewshot.MetaLearner)} - {fewshot.MixedEffects}
+    others = fewshot.GaussianLearner, fewshot.MixedLogistic  # test_distributions.py holds these to the contract.
+    classifying = {cls for cls in LEARNERS if issubclass(cls, fewshot.MetaLearner) and not issubclass(cls, others)}
     assert {type(make(conv)) for make in METHODS.values()} | set(TRANSDUCTIVE) == classifying
 
 

@@ -78,11 +78,13 @@ def test_the_report_finds_a_mislabelled_example_scores_queries_and_keeps_text_as
     shutil.move("support/a/00.png", "support/b/stray.png")
     cli(f"{PREDICT} support --report report")
     page, table = Page("report/index.html"), rows("out.csv")
-    suspects = page.text.partition("look mislabelled")[2].partition("labelled queries")[0]
+    suspects = page.text.partition("look mislabelled")[2].partition("The next round")[0]
     assert "support/b/stray.png" in suspects and MARKUP in page.text
     right = sum(row["label"] == Path(row["path"]).parent.name for row in table)
     assert f"({right} of 6)" in page.text and f"({right} of 6)" in capsys.readouterr().out
-    assert min(table, key=lambda row: float(row["confidence"]))["path"] in page.text.partition("these next")[2][:80]
+    assert (
+        min(table, key=lambda row: float(row["confidence"]))["path"] in page.text.partition("would teach the most")[2]
+    )
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
     assert len(sources) > 6 and all(source.startswith("data:image/jpeg") for source in sources)
     Path("report/index.html").write_text("<p>mine")
