@@ -47,6 +47,10 @@ class Objective(Recorded):
         """A mean over the examples."""
         raise NotImplementedError
 
+    def inner_loss(self, predictions: Tensor, targets: Tensor) -> Tensor | None:
+        """What a gradient method descends on the support set, if that is not `loss`."""
+        return None
+
     def outer_loss(self, loss: Tensor) -> Tensor:
         """What the outer loop descends, given one task's query loss. Results and the inner loop keep `loss` itself."""
         return loss
@@ -154,6 +158,11 @@ class Gaussian(Objective):
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         errors, log_std = self._standardised(predictions, targets)
         return (errors.square() / 2 + log_std).mean() + math.log(2 * math.pi) / 2
+
+    def inner_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        """The means' squared error. The likelihood's own steps grow as the variance shrinks, and diverge."""
+        self._standardised(predictions, targets)
+        return (predictions.chunk(2, 1)[0] - targets).square().mean()
 
     def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
         metrics, mean = {"log_likelihood": -self.loss(predictions, targets)}, predictions.chunk(2, 1)[0]

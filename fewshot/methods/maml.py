@@ -163,7 +163,8 @@ class MAML(MetaLearner):
         """L_support: what the inner loop descends, on one mini-batch. `predict` is the network at `weights`."""
         if support_y is None:
             raise InputError(f"{type(self).__name__} adapts on labels. To do without, override `inner_loss`.")
-        return self.loss(predict(support_x), support_y)
+        own = self.objective_for(support_y).inner_loss(predictions := predict(support_x), support_y)
+        return self.loss(predictions, support_y) if own is None else own
 
     def update(self, weights: Weights, gradients: Weights, step: int) -> Weights:
         """The inner step: θ − α·g."""

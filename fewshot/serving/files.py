@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import InputError
@@ -150,11 +151,14 @@ class Files:
 
 def _unguarded(table: RawTable) -> RawTable:
     """A table that `suggest` or the report wrote, less the `'` that kept a spreadsheet from running a cell."""
-    columns = [
-        pc.replace_substring_regex(column, r"^'(\s*[=+\-@]|[\t\r])", r"\1") if is_text(column) else column
-        for column in table.columns
-    ]
-    return replace(table, columns=columns)
+
+    def unguarded(column: Any) -> Any:
+        if pa.types.is_struct(column.type) and column.type.get_field_index("number") >= 0:
+            text, number = (pc.struct_field(column, name) for name in ["text", "number"])
+            return pc.make_struct(unguarded(text), number, field_names=["text", "number"])
+        return pc.replace_substring_regex(column, r"^'(\s*[=+\-@]|[\t\r])", r"\1") if is_text(column) else column
+
+    return replace(table, columns=list(map(unguarded, table.columns)))
 
 
 def _located(path: Path, folder: Path) -> Path:

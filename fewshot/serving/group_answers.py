@@ -1,8 +1,7 @@
 """What a run that was trained with a task column predicts for each group: a number with its interval, or a label."""
 
-import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -27,43 +26,46 @@ class GroupRegression(Groups):
         stored = self.learner.history.widths
         return Widths(**stored) if stored else calibrate(self.learner, list(self.tasks.values()))
 
-    def answer(self, x: Tensor, y: Tensor, queries: Sequence[Tensor]) -> Tensor:
-        """Each prediction, and the scale of its error."""
+    def _answer(self, coverage: float, x: Tensor, y: Tensor, queries: Sequence[Tensor]) -> Tensor:
+        """Each prediction, and half the width of its interval."""
         mean, known = map(torch.cat, zip(*map(forecaster(self.learner, x, y), queries), strict=True))
-        return torch.stack([mean, self.widths.scales(known) * self._own_noise(x, y)], 1)
+        return torch.stack([mean, self.widths.scales(known) * self._reach(coverage, x, y)], 1)
 
-    def _own_noise(self, x: Tensor, y: Tensor) -> float:
-        """How much noisier than usual the task's left-out rows show it to be. A method with a variance sees that."""
+    def _reach(self, coverage: float, x: Tensor, y: Tensor) -> float:
+        """In scales. A task's left-out rows show how noisy it is, which a method with a variance sees for itself."""
         if self.learner.has_variance(y) or len(y) < _ROWS_FOR_HALF:
-            return 1.0
+            return self.widths.quantile(coverage)
 
         def errors(kept: Tensor, out: Tensor) -> Tensor:
             mean, known = forecaster(self.learner, x[kept], y[kept])(x[out])
             return (y[out, 0].cpu() - mean).abs() / self.widths.scales(known)
 
         found = leave_out(torch.zeros(len(y), dtype=torch.long), errors, _MOST_LEFT_OUT, _FOLDS).outputs
-        ratio = found.quantile(0.8).item() / self.widths.quantile(0.8)
-        return math.pow(max(ratio, 1e-6), len(found) / (len(found) + _ROWS_FOR_HALF))
+        share = len(found) / (len(found) + _ROWS_FOR_HALF)
+        usual = max(found.quantile(0.8).item(), 1e-6) ** share * self.widths.quantile(0.8) ** (1 - share)
+        # Heavy tails come partly from tasks that differ in their noise, and this one's is now better known.
+        own = self.widths._replace(freedom=self.widths.freedom / (1 - share))
+        return usual * own.quantile(coverage) / own.quantile(0.8)
 
     def predict(self, query: Path, coverage: float) -> Iterator[Row]:
         """(row, prediction, lower, upper), and then any id."""
         assert self.format
-        table, answers = self.answers(query)
-        centre, scale = (answers * self.format.deviation[-1]).T
-        centre, half = centre + self.format.mean[-1], scale * self.widths.quantile(coverage)
+        table, answers = self.answers(query, partial(self._answer, coverage))
+        centre, half = (answers * self.format.deviation[-1]).T
+        centre = centre + self.format.mean[-1]
         return self.with_ids(table, torch.stack([centre, centre - half, centre + half], 1).tolist())
 
 
 class GroupClassification(Groups):
     """Labels that mean the same in every group, with their probabilities."""
 
-    def answer(self, x: Tensor, y: Tensor, queries: Sequence[Tensor]) -> Tensor:
+    def _answer(self, x: Tensor, y: Tensor, queries: Sequence[Tensor]) -> Tensor:
         predict = adapted_or_prior(self.learner, x, y, len(self.classes))
         return torch.cat([predict(batch) for batch in queries]).double().softmax(1).cpu()
 
     def predict(self, query: Path, top: int) -> Iterator[Row]:
         """(row, label, confidence), then the next most probable labels likewise, and then any id."""
-        table, probabilities = self.answers(query)
+        table, probabilities = self.answers(query, self._answer)
         shares, order = (part[:, :top] for part in probabilities.sort(dim=1, descending=True, stable=True))
         rows = [
             tuple(cell for number, share in zip(*row, strict=True) for cell in (self.classes[number], round(share, 7)))

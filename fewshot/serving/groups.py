@@ -1,7 +1,7 @@
 """Predicting for each group of a table, such as a site or a patient, from that group's own support rows."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -116,12 +116,10 @@ class Groups:
         """The predictor of the support table's only task."""
         return Adapted(self.learner, *self.only_task())
 
-    def answer(self, x: Tensor, y: Tensor, queries: Sequence[Tensor]) -> Tensor:
-        """A row of numbers for each query of one task, in float64 on the CPU. The queries come in batches."""
-        raise NotImplementedError
-
-    def answers(self, query: Path) -> tuple[RawTable, Tensor]:
-        """The query table, and `answer` for each of its rows."""
+    def answers(
+        self, query: Path, answer: Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
+    ) -> tuple[RawTable, Tensor]:
+        """The query table, and numbers for each row. `answer` takes a task's support set and batches of queries."""
         table = self.files.query_table(query, self.columns)
         inputs, tasks = self._inputs(table, are_queries=True), self._tasks_of(table)
         if len(tasks) > 1 and "" in self.tasks:
@@ -138,7 +136,7 @@ class Groups:
                     x, y = self.tasks.get(name) or self.only_task()
                 # Attention holds a value for each query and support row.
                 size = len(rows) if self.learner.transductive else min(_ROWS_PER_BATCH, 2**24 // max(1, len(y)))
-                parts.append(self.answer(x, y, inputs[rows].split(size)))
+                parts.append(answer(x, y, inputs[rows].split(size)))
         answers = torch.cat(parts)[np.concatenate(list(tasks.values())).argsort()]
         return table, require_finite(answers, lambda i: f"row {table.rows[i] + table.header_row} of {query}")
 

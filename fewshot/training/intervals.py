@@ -11,14 +11,13 @@ from datamodules import Draws, EpisodicDataModule
 from datamodules.sampling.groups import RegressionTasks
 from fewshot.adaptation.probing import probing
 from fewshot.adaptation.task import Predictor, no_graph
-from fewshot.adaptation.widths import Widths, evidence
+from fewshot.adaptation.widths import SIZES, Widths, evidence
 from fewshot.interfaces.method import Method
 
 Task = tuple[Tensor, Tensor]
-_SUPPORT_SIZES = 3, 1, 5, 0, 2, 10, 30
 _TRIALS, _QUERIES, _MOST_TASKS = 280, 12, 280
 # A task's errors are alike, so all of them together count for no more than this many.
-_ERRORS_IN_A_TASK = 5
+_ERRORS_IN_A_TASK = 10
 
 
 def adapted_or_prior(learner: Method, x: Tensor, y: Tensor, outputs: int) -> Predictor:
@@ -52,7 +51,7 @@ def forecaster(learner: Method, x: Tensor, y: Tensor) -> Callable[[Tensor], tupl
 def calibrate(learner: Method, tasks: Sequence[Task]) -> Widths:
     """Fit widths to the errors on each task's rows, given random others or, as in a forecast, the first."""
     tasks = tasks[:_MOST_TASKS]
-    cases = cycle(product(_SUPPORT_SIZES, (False, True)))
+    cases = cycle(product(SIZES, (False, True)))
     found: dict[int, list[tuple[Tensor, Tensor]]] = {}
     for trial, (size, forecasts) in enumerate(islice(cases, _TRIALS if tasks else 0)):
         draws = Draws(0, "calibration", [trial])

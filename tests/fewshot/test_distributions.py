@@ -165,10 +165,11 @@ def test_sizes_follow_the_protocol_and_a_batch_holds_the_same_episodes():
 
 def test_widths_recover_how_errors_grow_with_distance():
     known = torch.cat([evidence(torch.randn(n % 5, 2), 3 * torch.randn(100, 2), None) for n in range(100)])
-    truth = Widths([-2.0, 0.0, 0.5, 0.2, 0.4, 1.0], 4.0)
+    truth = Widths([-2.0, 0.0, 0.5, 0.2, *torch.linspace(0.8, 0, 14).tolist()], 4.0)
     errors = truth.scales(known) * torch.distributions.StudentT(4.0).sample([len(known)])
     found = Widths.fit(known, errors, torch.ones(len(known)), has_variance=False)
-    assert found.weights == pytest.approx(truth.weights, abs=0.12) and found.freedom == pytest.approx(4, abs=0.5)
+    assert (found.scales(known) / truth.scales(known)).log().abs().max() < 0.25
+    assert found.freedom == pytest.approx(4, abs=0.5)
     assert (errors.abs() < found.scales(known) * found.quantile(0.9)).float().mean() == pytest.approx(0.9, abs=0.01)
 
 
