@@ -80,6 +80,9 @@ class Widths(NamedTuple):
         ).x.tolist()
         return cls(weights, math.exp(log_freedom))
 
+    def stretched(self, factor: float) -> Self:
+        return self._replace(weights=[self.weights[0] + math.log(factor), *self.weights[1:]])
+
     def scales(self, evidence: Tensor) -> Tensor:
         return (evidence @ evidence.new_tensor(self.weights)).exp()
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,7 +43,9 @@ class GroupRegression(Groups):
 
         found = leave_out(torch.zeros(len(y), dtype=torch.long), errors, _MOST_LEFT_OUT, _FOLDS).outputs
         share = len(found) / (len(found) + _ROWS_FOR_HALF)
-        usual = max(found.quantile(0.8).item(), 1e-6) ** share * self.widths.quantile(0.8) ** (1 - share)
+        usual = max(float(np.quantile(found, 0.8, method="weibull")), 1e-6) ** share * self.widths.quantile(0.8) ** (
+            1 - share
+        )
         # Heavy tails come partly from tasks that differ in their noise, and this one's is now better known.
         own = self.widths._replace(freedom=self.widths.freedom / (1 - share))
         return usual * own.quantile(coverage) / own.quantile(0.8)

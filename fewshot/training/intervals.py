@@ -1,7 +1,7 @@
 """Prediction intervals of any regression method, calibrated on tasks that it has not trained on."""
 
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice, product
+from itertools import islice, product
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from fewshot.adaptation.widths import SIZES, Widths, evidence
 from fewshot.interfaces.method import Method
 
 Task = tuple[Tensor, Tensor]
-_TRIALS, _QUERIES, _MOST_TASKS = 280, 12, 280
+_TASKS_IN_A_CASE, _QUERIES, _MOST_TASKS = 40, 12, 560
 # A task's errors are alike, so all of them together count for no more than this many.
 _ERRORS_IN_A_TASK = 10
+_MARGIN = 0.5
 
 
 def adapted_or_prior(learner: Method, x: Tensor, y: Tensor, outputs: int) -> Predictor:
@@ -51,11 +52,11 @@ def forecaster(learner: Method, x: Tensor, y: Tensor) -> Callable[[Tensor], tupl
 def calibrate(learner: Method, tasks: Sequence[Task]) -> Widths:
     """Fit widths to the errors on each task's rows, given random others or, as in a forecast, the first."""
     tasks = tasks[:_MOST_TASKS]
-    cases = cycle(product(SIZES, (False, True)))
+    # Each case meets every task or, if they are many, the next few.
+    cases = product(SIZES, (False, True), range(min(len(tasks), _TASKS_IN_A_CASE)))
     found: dict[int, list[tuple[Tensor, Tensor]]] = {}
-    for trial, (size, forecasts) in enumerate(islice(cases, _TRIALS if tasks else 0)):
-        draws = Draws(0, "calibration", [trial])
-        x, y = tasks[task := int(draws.uniform()[0] * len(tasks))]
+    for trial, (size, forecasts, _) in enumerate(cases):
+        draws, (x, y) = Draws(0, "calibration", [trial]), tasks[task := trial % len(tasks)]
         size, order = min(size, len(y) - 1), draws.permutation(len(y))[0]
         if forecasts:
             column = x.flatten(1)[:, int(draws.uniform()[0] * x[0].numel())].cpu().numpy()
@@ -71,7 +72,9 @@ def calibrate(learner: Method, tasks: Sequence[Task]) -> Widths:
         count = min(len(tasks[task][1]), _ERRORS_IN_A_TASK)
         parts.append([known, errors, torch.full_like(errors, count / len(errors))])
     known, errors, counts = map(torch.cat, zip(*parts, strict=True))
-    return Widths.fit(known, errors, counts, learner.has_variance(torch.zeros(1, 1)))
+    widths = Widths.fit(known, errors, counts, has_variance := learner.has_variance(torch.zeros(1, 1)))
+    # A scale that is estimated from few tasks is as often too low as too high, and the first costs more coverage.
+    return widths if has_variance else widths.stretched(1 + _MARGIN / max(4, len(found)) ** 0.5)
 
 
 def calibrate_on_validation(learner: Method, data: EpisodicDataModule) -> Widths | None:

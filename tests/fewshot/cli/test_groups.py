@@ -41,7 +41,9 @@ def test_forecasts_from_three_rows_one_or_none_cover_and_widen(cli, method):
         new[new.day < days].to_csv("support.csv", index=False)
         assert cli(PREDICT + " --support support.csv" * bool(days)) == 0
         out = pd.read_csv("out.csv")
-        assert 0.82 < later.mass.between(out.lower.values, out.upper.values).mean() < 0.97
+        # A method with no variance has only 24 validation birds to go by.
+        covered = later.mass.between(out.lower.values, out.upper.values).mean()
+        assert covered == pytest.approx(0.9, abs=0.06 if method == "mixed" else 0.09)
         widths.append((out.upper - out.lower).values.reshape(-1, 7).mean(0))
     assert (np.diff(widths[0]) > 0).all() and widths[0][0] < widths[1][0] < widths[2][0]
     new[:3].assign(bird="B1000").to_csv("support.csv", index=False)
