@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules import ClassTasks, InputError, Split, TaskStream
+from datamodules.sampling.classes import GroupTasks
 from datamodules.storage.digests import digest_of
 from datamodules.storage.items import Ids
 from datamodules.storage.names import composed
@@ -51,6 +52,8 @@ class TrainingClasses:
         ]
         own = _distinctive([set(tasks.items.checksums(rows) or ()) for rows in samples])
         examples = [" ".join(f"{x:x}" for x in sorted(sums)) for sums in own if len(sums) >= _FEWEST]
+        if isinstance(tasks, GroupTasks) and _share_rows(tasks):
+            examples = []
         return cls({source: list(tasks.classes) for source in _sources(data, tasks)}, examples, _looks(tasks, samples))
 
     def named(self, name: str) -> bool:
@@ -122,6 +125,12 @@ def _looks(tasks: ClassTasks, samples: list[Ids]) -> list[str]:
     owners[first[owners[first] != owners[second]]] = -1
     own = (signatures[owners == owner] for owner in range(len(samples)))
     return [part.tobytes().hex() for part in own if len(part) >= _FEWEST]
+
+
+def _share_rows(tasks: GroupTasks) -> bool:
+    """Whether groups often have equal rows, as answers to one questionnaire do. Equal rows then show no leak."""
+    groups = [set(tasks.items.checksums(rows) or ()) for rows in tasks.classes.values()]
+    return sum(map(len, _distinctive(groups))) < 0.9 * sum(map(len, groups))
 
 
 def _distinctive(classes: list[set[int]]) -> list[set[int]]:

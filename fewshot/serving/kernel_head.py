@@ -37,6 +37,7 @@ class KernelHead:
         x, y = x.double(), y.double()
         self.centre, self.offset, self.unit = x.mean(0), y.mean(), y.std()
         self.scale, self.bound = x.var(0).sum().sqrt().clamp_min(1e-12), 3 * x.std(0).max().clamp_min(1e-12)
+        self.lowest, self.highest = x.amin(0), x.amax(0)
         y = (y - self.offset) / self.unit.clamp_min(1e-300)
         weighs_columns = weighs_columns and x.shape[1] <= _MOST_WEIGHED
         self.settings = self._fit_settings(x, y, weighs_columns) if settings is None else settings.to(x)
@@ -107,9 +108,15 @@ class KernelHead:
 
     def __call__(self, queries: Tensor) -> Tensor:
         """(queries, 2), in float64 and the target's units."""
-        features, rest = self._features(queries.double())
-        std = ((features @ self.inverse_root.T).square().sum(1) + rest).sqrt() * self.stretch
-        return torch.stack([features @ self.weights * self.unit + self.offset, std * self.unit], 1)
+        features, rest = self._features(x := queries.double())
+        # A trend is not followed far past the examples, and what that leaves out counts as doubt.
+        span = (self.highest - self.lowest).clamp_min(1e-12) / 2
+        beyond = x - x.clamp(self.lowest, self.highest)
+        dropped = beyond - span * beyond.sign() * (beyond.abs() / span).log1p()
+        slopes = self.weights[1 : 1 + len(span)] * self.linear * self.relevance / self.scale
+        mean, excess = features @ self.weights - dropped @ slopes, dropped @ slopes
+        variance = ((features @ self.inverse_root.T).square().sum(1) + rest) * self.stretch**2 + excess.square() / 2
+        return torch.stack([mean * self.unit + self.offset, variance.sqrt() * self.unit], 1)
 
     def reach_of(self, coverage: float) -> float:
         """How many standard deviations from the prediction an interval of this coverage reaches, under Student's t."""

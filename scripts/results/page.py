@@ -1,4 +1,4 @@
-"""The tables and the plot of docs/results.md, from the files in docs/results/."""
+"""The tables and the plot of the pages with results, from the files in docs/results/."""
 
 import dataclasses
 import re
@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from results.rows import HEAD_ONLY, IMBALANCED, PUBLISHED, ROWS, Row, Size
+from results.rows import FUNCTIONS, HEAD_ONLY, IMBALANCED, KERNELS, PUBLISHED, ROWS, Row, Size
 
 from fewshot.reports.figures import COLOURS
 from fewshot.reports.results import Result
 from fewshot.reports.tabulate import markdown
 
 DOCS = Path(__file__).parents[2] / "docs"
-RESULTS, PAGE = DOCS / "results", DOCS / "results.md"
+RESULTS, PAGES = DOCS / "results", (DOCS / "results.md", DOCS / "regression.md")
 TITLES = {"cifarfs": "CIFAR-FS", "omniglot": "Omniglot"}
 _MARKS = {True: " T", False: "", None: " ?"}
 _SIZES: tuple[Size, ...] = (5, 1), (5, 5), (20, 1)
@@ -94,7 +94,7 @@ def _regression() -> str:
 
 def _reinforcement() -> str:
     lines = []
-    for row in (row for row in ROWS.values() if not row.tests):
+    for row in (row for row in ROWS.values() if not row.tests and row.data not in FUNCTIONS):
         if results := [result for seed in range(row.seeds) if (result := _result(row, (None, 0), seed))]:
             curve = [statistics.mean(values) for values in zip(*(x.curve["return"] for x in results), strict=True)]
             steps = "" if row.method == "rl2" else " / ".join(f"{value:.1f}" for value in curve)
@@ -106,11 +106,31 @@ def _reinforcement() -> str:
     return markdown(["Preset", "Return, by seed", "After 0, 1, … steps", "Tasks", "Minutes"], lines)
 
 
+def _score(result: Result | None, metric: str, digits: int = 2) -> str:
+    score = result and result.scores[metric]
+    return f"{score['mean']:.{digits}f} ± {score['ci95']:.{digits}f}" if score else ""
+
+
+def _functions(data: str) -> str:
+    lines = []
+    for row in (row for row in ROWS.values() if row.data == data):
+        if not (result := _result(row, (None, 0))):
+            continue
+        if data == "gp":
+            shifted = (_score(_result(row, (None, 0), variant=kernel), "log_likelihood") for kernel in KERNELS[1:])
+            scores = [_score(result, "log_likelihood"), f"{result.scores['coverage']['mean']:.1%}", *shifted]
+        else:
+            scores = [_score(result, "psnr", 1)]
+        lines.append([result.method_name, row.preset, *scores, f"{result.training.steps:,}", _time(result)])
+    header = ["Log-likelihood", "Coverage", "On Matérn", "On periodic"] if data == "gp" else ["PSNR (dB)"]
+    return markdown(["Method", "Preset", *header, "Training steps", "Minutes"], lines)
+
+
 def _is_transductive_head(row: Row) -> bool:
     return bool(row.head) and row.variant == IMBALANCED
 
 
-def page() -> str:
+def page(path: Path) -> str:
     """The page as it stands, with each of its tables made anew."""
     tables = {
         "cifarfs": _classification(lambda row: row.data == "cifarfs" and not _is_transductive_head(row), _SIZES[:2]),
@@ -121,9 +141,10 @@ def page() -> str:
         "subspace": _classification(lambda row: row.data == "subspace", _SIZES[:2], beside=False),
         "sinusoid": _regression(),
         "reinforcement": _reinforcement(),
+        **{data: _functions(data) for data in FUNCTIONS},
     }
     marked = r"(?s)(<!-- table: (\S+) -->\n).*?(<!-- end -->)"
-    return re.sub(marked, lambda match: f"{match[1]}\n{tables[match[2]]}\n{match[3]}", PAGE.read_text("utf-8"))
+    return re.sub(marked, lambda match: f"{match[1]}\n{tables[match[2]]}\n{match[3]}", path.read_text("utf-8"))
 
 
 def accuracy_against_time() -> Figure:
@@ -147,5 +168,6 @@ def accuracy_against_time() -> Figure:
 
 
 def write_page() -> None:
-    PAGE.write_text(page(), "utf-8")
+    for path in PAGES:
+        path.write_text(page(path), "utf-8")
     accuracy_against_time().savefig(DOCS / "figures" / "accuracy_against_time.png", dpi=90)

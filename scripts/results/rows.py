@@ -9,7 +9,14 @@ from fewshot.recipes.building import flatten
 
 Size = tuple[int | None, int]
 HEAD_ONLY, IMBALANCED = "head-only", "imbalanced"
-IMAGES = "cifarfs", "omniglot", "mini-imagenet"
+#: Results of these are of the presets' own episodes. Those of `gp` are under each of `KERNELS`.
+FUNCTIONS = {
+    "gp": ("dkt", "tnp", "cnp", "maml"),
+    "pixels": ("maml", "reptile", "anil", "joint"),
+    "completion": ("tnp", "maml", "dkt", "cavia", "cnp"),
+}
+KERNELS = "rbf", "matern", "periodic"
+IMAGES = "cifarfs", "omniglot", "mini-imagenet", "pixels", "completion"
 VARIANTS = {HEAD_ONLY: ["--model.adapted", "[head.*]"], IMBALANCED: ["--data.query_imbalance", "2"]}
 
 
@@ -66,6 +73,8 @@ class Row(NamedTuple):
     def evaluations(self, seed: int = 0) -> dict[str, list[str]]:
         """The options of each of its tests, by the name of the result."""
         found: dict[str, list[str]] = {} if self.tests else {self.file_name(None, 0, seed): []}
+        if self.data == "gp":
+            found |= {f"{kernel}/{self.file_name(None, 0)}": ["--data.kernel", kernel] for kernel in KERNELS[1:]}
         for ways, shots in self.tests:
             name, options = self.file_name(ways, shots, seed), f"--data.shots {shots} {self.test_options}"
             if ways:
@@ -81,8 +90,8 @@ class Row(NamedTuple):
 _ANY_WAYS = ((5, 1), (5, 5), (20, 1), (20, 5))
 _REGRESSING = ("maml", "fomaml", "metasgd", "mamlpp", "anil", "reptile", "lstm", "incontext", "joint", "ridge")
 _STEPPING = ("maml", "fomaml", "reptile", "lstm")
-_EQUAL_TERMS = ("maml", "protonet", "fomaml", "simpleshot")
-_SEEDS: dict[str, int] = {}
+_EQUAL_TERMS = ("maml", "protonet", "fomaml", "matching", "logistic", "ridge", "anil", "simpleshot")
+_SEEDS = {"maml": 3, "protonet": 3}
 _CIFAR_VARIANTS = dict.fromkeys((*_STEPPING, "mamlpp"), HEAD_ONLY) | {"simpleshot": IMBALANCED}
 _HEADS = {"bdcspn": "BDCSPN", "laplacianshot": "LaplacianShot", "tim": "TIM", "alphatim": "AlphaTIM", "ptmap": "PTMAP"}
 _REWARDED = ("navigation-maml", "navigation-joint", "bandit-rl2", "mdp-rl2")
@@ -107,6 +116,7 @@ ROWS = {
         Row("mini-imagenet", "simpleshot"),
         *(Row("subspace", m, bfloat16=False) for m in ("maml", "protonet", "matching", "ridge", "logistic")),
         *(Row("sinusoid", method, ((None, 10),), bfloat16=False, seeds=5) for method in _REGRESSING),
+        *(Row(data, m, tests=(), bfloat16=False) for data, methods in FUNCTIONS.items() for m in methods),
         *(Row(*name.split("-"), tests=(), bfloat16=False, seeds=3) for name in _REWARDED),
         *(Row(*name.split("-"), tests=(), bfloat16=False) for name in _REWARDED_ONCE),
     )

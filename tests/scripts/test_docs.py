@@ -28,7 +28,18 @@ def files(cli, photos, tiny_timm, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    ["runs", "data", "own-data", "own-method", "labelling", "reinforcement", "lightning", "learn2learn", "../README"],
+    [
+        "runs",
+        "data",
+        "own-data",
+        "own-method",
+        "labelling",
+        "regression",
+        "reinforcement",
+        "lightning",
+        "learn2learn",
+        "../README",
+    ],
 )
 def test_a_pages_examples_run(page, cli, files):
     if page == "learn2learn":

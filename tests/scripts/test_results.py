@@ -22,7 +22,8 @@ def script(monkeypatch):
 def test_the_page_matches_the_result_files(script):
     from results import page
 
-    assert page.page() == page.PAGE.read_text("utf-8"), "run scripts/reproduce.py"
+    for path in page.PAGES:
+        assert page.page(path) == path.read_text("utf-8"), "run scripts/reproduce.py"
 
 
 def test_each_row_has_results_of_its_present_settings(script):

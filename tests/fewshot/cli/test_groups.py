@@ -139,3 +139,17 @@ def test_a_field_is_scored_in_decibels_says_what_it_was_scored_on_and_is_drawn(c
     assert result["per_episode"]["psnr"] == pytest.approx(-10 * np.log10(errors), abs=1e-3)
     assert result["queries_are_support"] == fitting == ("scored on the support set" in capsys.readouterr().out)
     assert list(Path("run/results").glob("*-images.png"))
+
+
+def test_groups_that_give_equal_answers_by_chance_are_no_leak(cli):
+    random = np.random.default_rng(0)
+    person, item = np.divmod(np.arange(2400), 12)
+    rows = {
+        "person": person,
+        "age": random.integers(0, 90, 200)[person],
+        "item": item,
+        "agrees": random.random(2400) < 0.1,
+    }
+    pd.DataFrame(rows).to_csv("answers.csv", index=False)
+    columns = "--data.root answers.csv --data.task person --data.label agrees --data.features [age,item]"
+    assert cli(f"fit --preset table-maml {columns} --run_dir run --trainer.max_steps 1 {QUICK}") == 0
