@@ -40,6 +40,10 @@ class Dimensions(NamedTuple):
 class EpisodicDataModule(TaskStream):
     """Streams of episodes, each a pure function of (seed, split, index). Subclasses write `load`.
 
+    Examples:
+        >>> datamodules.Subspace(ways=(2, 2), shots=3, queries=4).episode("test", 0).query_y.shape
+        torch.Size([8])
+
     Args:
         ways: Classes in an episode, or null for regression. A pair is a range, drawn from for each episode.
         shots: Support examples of each class. A pair is a range, drawn from for each class.

@@ -5,7 +5,12 @@ from functools import cache
 
 
 class InputError(ValueError):
-    """A setting or a file is wrong. The message names the cause and the fix."""
+    """A setting or a file is wrong. The message names the cause and the fix.
+
+    Examples:
+        >>> issubclass(fewshot.InputError, ValueError)
+        True
+    """
 
 
 def require_at_least(minimum: float, **settings: float | None) -> None:

@@ -31,6 +31,10 @@ class TaskFamily(TaskStream):
 
     Each task, and all randomness in its rollouts, is a pure function of (seed, split, index).
 
+    Examples:
+        >>> issubclass(datamodules.Bandits, datamodules.TaskFamily)
+        True
+
     Args:
         rollouts: The episodes that a method learns from: at each of its gradient steps or, in RL², one after another.
         epochs: How many training steps in a row take the same tasks and rollouts, as PPO's epochs do.

@@ -19,6 +19,11 @@ MAX_TASKS_PER_STEP = 100_000
 class TaskStream(LightningDataModule, ABC):
     """Each task is a pure function of (seed, split, index).
 
+    Examples:
+        >>> batch = datamodules.Sinusoid(tasks_per_step=4).train_dataloader()[2]
+        >>> batch.indices
+        range(8, 12)
+
     Args:
         tasks_per_step: The whole meta-batch, over all processes.
         val_episodes: Tasks in one validation.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install into .venv, then lint, type-check and test. Arguments go to pytest.
+# Install into .venv, then lint, type-check, build the manual and test. Arguments go to pytest.
 # Tests on real data run if FEWSHOT_TEST_DATA names a folder with omniglot/, mini-imagenet/ and gnad/.
 # Tests on runs of earlier releases run if FEWSHOT_TEST_RUNS names a folder with format-1/ and format-2/.
 set -euo pipefail
@@ -20,4 +20,5 @@ fi
 .venv/bin/ruff format --check .
 .venv/bin/mypy
 .venv/bin/lint-imports --no-cache
+.venv/bin/mkdocs build 
 .venv/bin/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

@@ -24,6 +24,11 @@ from datamodules.storage.items import ArrayItems, Ids, Items, RowNumbers
 class ClassTasks(Tasks):
     """Episodes over the classes of one split, with a fresh class-to-label map in each.
 
+    Examples:
+        >>> pairs = [(torch.rand(3), i % 20) for i in range(400)]
+        >>> len(datamodules.FromDataset(pairs).tasks("train").classes)
+        10
+
     Attributes:
         items: The inputs. They may include rows of other splits.
         classes: The rows of each class of this split, by name.

@@ -13,9 +13,17 @@ from datamodules.sampling.randomness import Draws
 
 
 class Spaces(NamedTuple):
-    """An observation is a vector. An action is one of several or, with `bounds`, a vector within (low, high).
+    """What a policy sees and does.
 
-    Where the vector is a flattened picture, `image` has its (channels, height, width).
+    Attributes:
+        observations: The size of an observation, which is a vector.
+        actions: How many actions there are or, with `bounds`, the size of one.
+        bounds: The lowest and the highest values of a continuous action.
+        image: The (channels, height, width), where an observation is a flattened picture.
+
+    Examples:
+        >>> datamodules.Spaces(observations=4, actions=2).bounds is None
+        True
     """
 
     observations: int
@@ -33,7 +41,18 @@ class Spaces(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """One step of every (task, rollout). A `terminated` episode has no future; a `truncated` one was cut short."""
+    """One step of every (task, rollout).
+
+    Attributes:
+        observation: (tasks, rollouts, observations), after the step.
+        reward: (tasks, rollouts).
+        terminated: Whether the episode has ended for good.
+        truncated: Whether it was cut short.
+
+    Examples:
+        >>> ended = torch.zeros(4, 10, dtype=torch.bool)
+        >>> step = datamodules.Transition(torch.rand(4, 10, 2), torch.rand(4, 10), ended, ended)
+    """
 
     observation: Tensor
     reward: Tensor
@@ -48,10 +67,17 @@ Play = Generator[Any, Tensor, None]
 class Environments(ABC):
     """The tasks that `draws` stands for, one for each of its indices.
 
+    Examples:
+        >>> isinstance(datamodules.Navigation().task("train", 0), datamodules.Environments)
+        True
+
     Attributes:
         horizon: The most steps of an episode.
         goals: Where the tasks have one, a (tasks, 2) point to draw beside the first two observations.
         most_rollouts: How many of each task can be played at once, if there is a limit.
+
+    Args:
+        draws: The source of all the tasks' randomness.
     """
 
     spaces: Spaces

@@ -12,6 +12,7 @@ from datamodules.sampling.nested import Nested
 from datamodules.storage.items import Items
 
 Split = Literal["train", "val", "test"]
+"""The name of a split."""
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
@@ -20,6 +21,17 @@ class Episode(NamedTuple):
 
     Class labels are integers from 0 to ways - 1, of shape (N,). Regression targets are floats of
     shape (N, targets). Inputs are a tensor, or a dict or tuple of tensors. Examples come in random order.
+
+    Attributes:
+        support_x: The inputs that a method learns from.
+        support_y: Their labels or targets.
+        query_x: The inputs that it is scored on.
+        query_y: Their labels or targets.
+
+    Examples:
+        >>> support_x, support_y, query_x, query_y = datamodules.Subspace(ways=5, shots=1).episode("test", 0)
+        >>> support_y.shape, query_x.shape
+        (torch.Size([5]), torch.Size([75, 40]))
     """
 
     support_x: Nested
@@ -37,7 +49,17 @@ class Episode(NamedTuple):
 
 
 class EpisodeSize(NamedTuple):
-    """Classes in an episode, and examples of each. Regression has `ways=None`."""
+    """The size of an episode.
+
+    Attributes:
+        ways: Its classes, or `None` in regression.
+        shots: Support examples of each class.
+        queries: Queries of each class.
+
+    Examples:
+        >>> datamodules.Subspace(ways=5, shots=1).size("test")
+        EpisodeSize(ways=5, shots=1, queries=15)
+    """
 
     ways: int | None
     shots: int
@@ -55,6 +77,10 @@ class EpisodeSize(NamedTuple):
 
 class Batch:
     """This process's share of the tasks of one step.
+
+    Examples:
+        >>> datamodules.Sinusoid(tasks_per_step=4).train_dataloader()[0].episodes.support_x.shape
+        torch.Size([4, 10, 1])
 
     Attributes:
         drawn: The tasks, stacked. Where there are `items`, the inputs are still row numbers.
@@ -108,7 +134,18 @@ class Batch:
 
 
 class MixedBatch:
-    """The same for tasks of varying shape, as one `Batch` of each shape."""
+    """This process's share of a step whose tasks vary in shape, as one `Batch` of each shape.
+
+    Examples:
+        >>> batch = datamodules.Sinusoid(shots=(5, 6), tasks_per_step=20).train_dataloader()[0]
+        >>> sorted(group.episodes.support_x.shape[1] for group in batch.groups)
+        [5, 6]
+
+    Args:
+        groups: The batches.
+        total: Tasks in the step, over all processes.
+        variety: How many shapes the stream's episodes can have.
+    """
 
     def __init__(self, groups: list[Batch], total: int, variety: float) -> None:
         self.groups, self.total, self.variety = groups, total, variety

@@ -16,9 +16,10 @@ from datamodules.tables.raw import RawTable
 MOST_SHARED_LABELS = 1000
 
 
-def answered_rows(table: RawTable, target: str, groups: dict[str, Ids]) -> dict[str, Ids]:
-    """Each group's rows, less those that have no target."""
-    if (missing := Cells(table, [target]).categories()[0] == "").all():
+def answered_rows(table: RawTable, target: str, groups: dict[str, Ids], is_label: bool = False) -> dict[str, Ids]:
+    """Each group's rows, less those that have no target. A label is missing only if it is empty: `None` may be one."""
+    missing = (np.array(table.texts(target)) if is_label else Cells(table, [target]).categories()[0]) == ""
+    if missing.all():
         raise InputError(f"{table.source} has no value in the column {target!r}.")
     if missing.any():
         where = table.where(target, missing.argmax())
@@ -44,10 +45,11 @@ def shared_labels(table: RawTable, label: str, exact: bool) -> list[str]:
 
 def class_numbers(table: RawTable, label: str, classes: Sequence[str]) -> Ids:
     """Each row's place in `classes`. An empty cell gets 0, and is for the caller to leave out."""
-    places = {"": 0} | {category(name): i for i, name in enumerate(classes)} | {x: i for i, x in enumerate(classes)}
+    places = {category(name): i for i, name in enumerate(classes) if category(name)}
+    places |= {name: i for i, name in enumerate(classes)}
     cells = table.texts(label)
     for cell in dict.fromkeys(cells):
-        if places.setdefault(cell, places.get(category(cell), -1)) < 0:
+        if places.setdefault(cell, places.get(category(cell) or cell, -1) if cell else 0) < 0:
             known = ", ".join(classes[:20])
             raise InputError(f"{table.where(label, cells.index(cell))} has {cell!r}. The run's labels are: {known}.")
     return np.array([places[cell] for cell in cells], np.int64)

@@ -28,6 +28,15 @@ class Draws:
     A row never depends on the other indices, so an episode is the same in any batch. Hashing
     counters, rather than seeding a generator per episode, draws a whole meta-batch in a few array
     operations and does not tie the episodes to a NumPy version.
+
+    Examples:
+        >>> datamodules.Draws(seed=0, stream="train", indices=[7, 8]).normal(3).shape
+        (2, 3)
+
+    Args:
+        seed: With `stream`, it fixes every number.
+        stream: A name, such as a split's.
+        indices: The episodes to draw for.
     """
 
     def __init__(self, seed: int, stream: str, indices: Sequence[int]) -> None:

@@ -19,7 +19,13 @@ _PLENTY = 2**40
 
 
 class Tasks(ABC):
-    """A distribution over tasks. It holds no sampling state: all randomness comes from the `Draws`."""
+    """A distribution over tasks. It holds no sampling state: all randomness comes from the `Draws`.
+
+    Examples:
+        >>> draws, size = datamodules.Draws(0, "train", [7, 8]), datamodules.EpisodeSize(None, 5, 3)
+        >>> datamodules.Sinusoid().tasks("train").draw(draws, size).query_x.shape
+        torch.Size([2, 3, 1])
+    """
 
     #: Whether every class has a support example by construction, so that no episode need be checked for it.
     complete = False

@@ -29,6 +29,9 @@ class Arms(Environments):
 class Bandits(TaskFamily):
     """Each arm pays 1 with a probability that is uniform on [0, 1] (Duan et al., 2016).
 
+    Examples:
+        >>> data = datamodules.Bandits(arms=10)
+
     Args:
         arms: How many there are.
         rollouts: Pulls, each of which is an episode.

@@ -19,6 +19,9 @@ def varied_cartpole(generator: np.random.Generator) -> Any:
 class CartPole(FromGymnasium):
     """The pole's length, gravity and the motor's force vary. Half the motors are reversed, so no one policy suits all.
 
+    Examples:
+        >>> data = datamodules.CartPole(tasks_per_step=8)
+
     Args:
         horizon: The most steps of an episode, each of which earns 1.
     """

@@ -20,6 +20,10 @@ class CIFARFS(EpisodicDataModule):
 
     CIFAR-100 has a few identical images, some in different splits. They are kept, as in the published figures.
 
+    Examples:
+        >>> datamodules.CIFARFS("data").episode("test", 0).support_x.shape  # doctest: +SKIP
+        torch.Size([5, 3, 32, 32])
+
     Args:
         root: A folder with torchvision's `cifar-100-python/`, or with `train/<class>/` and `test/<class>/`. It may
             be read-only. By default, the data is downloaded.
@@ -62,6 +66,10 @@ class FC100(CIFARFS):
     """FC100 (Oreshkin et al., 2018): 60, 20 and 20 classes, split by superclass so that the splits differ more.
 
     It takes the same arguments as `CIFARFS`.
+
+    Examples:
+        >>> datamodules.FC100("data").episode("test", 0).support_x.shape  # doctest: +SKIP
+        torch.Size([5, 3, 32, 32])
     """
 
     class_names = cifar_classes.FC100

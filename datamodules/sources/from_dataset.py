@@ -134,6 +134,11 @@ def dataset_tasks(items: DatasetItems, labels: Sequence[Any]) -> ClassTasks:
 class FromDataset(EpisodicDataModule):
     """Splits a data set of (input, label) pairs, or of dicts, by class: `FromDataset(CIFAR100("data"), ways=5)`.
 
+    Examples:
+        >>> pairs = [(torch.rand(3), i % 20) for i in range(400)]
+        >>> datamodules.FromDataset(pairs, ways=5).episode("test", 0).support_x.shape
+        torch.Size([5, 3])
+
     Args:
         dataset: Its inputs may be tensors, arrays or PIL images, or dicts or tuples of them.
         labels: Each item's class. By default the data set's `targets`, or else one pass over it.

@@ -26,6 +26,9 @@ _TASKS_TRIED, _MOST_TASKS_TRIED, _STEPS_TRIED, _STEPS_DEFINING = 4, 100, 200, 20
 class FromGymnasium(TaskFamily):
     """Plays `make(generator)`, which returns the environment of one task.
 
+    Examples:
+        >>> data = datamodules.FromGymnasium(lambda rng: gymnasium.make("Pendulum-v1", g=rng.uniform(5, 15)))
+
     Args:
         make: It must take all its randomness from the NumPy generator. For the command line, pass it from a subclass.
         horizon: Truncate episodes at this many steps. By default, the environment's own limit.

@@ -61,6 +61,9 @@ class FromLearn2Learn(EpisodicDataModule):
     Splits are refused if the classes that they really sample overlap. To split one meta-data set by
     class, use `FromDataset`.
 
+    Examples:
+        >>> data = datamodules.FromLearn2Learn(train, validation, test, ways=5, shots=1, queries=1)  # doctest: +SKIP
+
     Args:
         train: A `Taskset` (`TaskDataset`) or a `MetaDataset`.
         val: The same, for validation.

@@ -67,6 +67,10 @@ class GaussianProcess(EpisodicDataModule):
 
     The defaults are the protocol of Nguyen and Grover, "Transformer Neural Processes", 2022.
 
+    Examples:
+        >>> datamodules.GaussianProcess(kernel="matern", shots=8).episode("test", 0).support_x.shape
+        torch.Size([8, 1])
+
     Args:
         kernel: `rbf`, `matern` (of order 5/2) or `periodic`. Test on another than training's to measure a shift.
         length: The range of the kernel's length.

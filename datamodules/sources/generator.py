@@ -20,6 +20,14 @@ from datamodules.storage.digests import digest_of
 class TaskGenerator(EpisodicDataModule):
     """The base of a source whose tasks are made up as they are needed. A subclass writes `generate`.
 
+    Examples:
+        >>> class Lines(datamodules.TaskGenerator):
+        ...     def generate(self, rng, count):
+        ...         x = rng.normal(size=(count, 1))
+        ...         return x, rng.normal() * x
+        >>> Lines(shots=5).episode("train", 0).support_y.shape
+        torch.Size([5, 1])
+
     Args:
         ways: Classes in an episode, or null for regression.
     """

@@ -33,6 +33,10 @@ class ImageFolder(EpisodicDataModule):
 
     An image that stands in two classes is reported and left out of both. Copies within a class count once.
 
+    Examples:
+        >>> datamodules.ImageFolder("classes", size=32).episode("test", 0).support_x.shape  # doctest: +SKIP
+        torch.Size([5, 3, 32, 32])
+
     Args:
         root: The folder. It may be read-only.
         classes: A folder with `train`, `val` and `test` lists of the classes under `root`, as text, CSV or

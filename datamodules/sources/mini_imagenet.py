@@ -32,6 +32,10 @@ _FEWEST_DISTINCT = 0.98  # ImageNet itself repeats a few photographs.
 class MiniImageNet(EpisodicDataModule):
     """Photographs as 3×84×84 floats in [0, 1].
 
+    Examples:
+        >>> datamodules.MiniImageNet("data").episode("test", 0).support_x.shape  # doctest: +SKIP
+        torch.Size([5, 3, 84, 84])
+
     Args:
         root: A folder with the data in any usual layout. It may be read-only.
         augment: Crop, flip and colour-jitter training images.

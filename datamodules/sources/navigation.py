@@ -38,6 +38,9 @@ class Navigation(TaskFamily):
     The point starts at the origin, sees its position, and moves by up to 0.1 on each axis. An episode ends within
     0.01 of the goal.
 
+    Examples:
+        >>> data = datamodules.Navigation(rollouts=20)
+
     Args:
         horizon: The most steps of an episode.
     """

@@ -42,6 +42,10 @@ _DRAWING = re.compile(r"(?:^|/)([^/]+/character\d+)/[^./][^/]*\.png$", re.IGNORE
 class Omniglot(EpisodicDataModule):
     """Handwritten characters as 1×28×28 floats, with ink at 1.
 
+    Examples:
+        >>> datamodules.Omniglot(ways=5, shots=1).episode("test", 0).support_x.shape  # doctest: +SKIP
+        torch.Size([5, 1, 28, 28])
+
     Args:
         root: A folder with the two official zips, or torchvision's unpacked copy. It may be read-only.
         split: `vinyals` is 1,028 / 172 / 423 characters. `lake` tests on the evaluation alphabets,

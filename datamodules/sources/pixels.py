@@ -1,6 +1,8 @@
 """Neural fields: one image is a task, and its pixels are the examples."""
 
 import hashlib
+import os
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +43,11 @@ class PixelTasks(ClassTasks):
 
     fitting: bool = False
 
+    @property
+    def class_count(self) -> int:
+        """Each image is a task."""
+        return len(self._rows)
+
     def check(self, size: EpisodeSize, split: str) -> None:
         if not self.classes:
             raise InputError(f"The {split} split has no images. Add some, or raise --data.{split}_classes.")
@@ -60,6 +67,10 @@ class Pixels(EpisodicDataModule):
 
     Folders `train/`, `val/` and `test/` that share no class are the splits. Otherwise the split is by the folder that
     holds each image or, where there are fewer than five such names, by image. Copies of an image count once.
+
+    Examples:
+        >>> datamodules.Pixels("photos", shots=100).episode("test", 0).support_x.shape  # doctest: +SKIP
+        torch.Size([100, 2])
 
     Args:
         root: A folder with images at any depth. It may be read-only.
@@ -115,6 +126,11 @@ class Pixels(EpisodicDataModule):
         options = ("split_seed", "val_classes", "test_classes") if self._own_splits else ()
         return super().idle_options() | dict.fromkeys(options, f"{self.root} has split folders")
 
+    def remarks(self) -> list[str]:
+        if self._own_splits or not any(split for split, _ in self._places):
+            return []
+        return [f"The folders of {self.root} are not three splits with classes of their own, so all are split anew."]
+
     def load(self, split: Split) -> PixelTasks:
         images, groups = self._images
         if self._own_splits:
@@ -160,7 +176,10 @@ class Pixels(EpisodicDataModule):
         elif len({name for (_, name), _ in pages}) >= _FEWEST_CLASSES:
             names = [name for (_, name), _ in pages]
         else:
-            names = [f"lot {int.from_bytes(digest[:4]) % _LOTS}" for digest in digests]
+            # By name, since the pixels change with the size that an evaluation asks for.
+            names = [
+                f"lot {zlib.crc32(os.fsencode(page.relative_to(self.root).as_posix())) % _LOTS}" for _, page in pages
+            ]
         first = np.zeros(len(pages), bool)
         first[np.unique(digests, return_index=True)[1]] = True
         return images, {name: rows[first[rows]] for name, rows in rows_by_class(names).items() if first[rows].any()}

@@ -45,6 +45,9 @@ class RandomMDP(TaskFamily):
 
     An episode starts in the first state. An observation is the state, one-hot.
 
+    Examples:
+        >>> data = datamodules.RandomMDP(rollouts=10)
+
     Args:
         states: How many there are.
         actions: How many each state has.

@@ -51,6 +51,10 @@ class Waves(Tasks):
 class Sinusoid(EpisodicDataModule):
     """Each task is a wave y = A·sin(ω·x + φ), with A, ω, φ and x uniform in their ranges.
 
+    Examples:
+        >>> datamodules.Sinusoid(shots=5).episode("test", 0).support_x.shape
+        torch.Size([5, 1])
+
     Args:
         amplitude: The range of A.
         phase: The range of φ.

@@ -51,6 +51,10 @@ class Clusters(Tasks):
 class Subspace(EpisodicDataModule):
     """Class centres lie along a few fixed orthonormal directions; noise covers every dimension.
 
+    Examples:
+        >>> datamodules.Subspace(ways=5, shots=2).episode("test", 0).support_x.shape
+        torch.Size([10, 40])
+
     Args:
         features: The size of an input.
         rank: How many directions carry the classes.

@@ -27,6 +27,9 @@ from datamodules.tables.schema import SETTLE, Declared, describe, fit_format
 class Table(EpisodicDataModule):
     """Rows of a CSV file, a workbook or a Parquet file. Splits are by class or task. Training rows set the scaling.
 
+    Examples:
+        >>> data = datamodules.Table("sales.csv", task="shop", target="sales", shots=3)
+
     Args:
         root: The file.
         label: For classification, the column that holds each row's class.
@@ -143,7 +146,7 @@ class Table(EpisodicDataModule):
         labels = table.labels(self.group, self.exact_labels)
         groups = rows_by_class(labels)
         if answer:
-            groups = answered_rows(table, answer, groups)
+            groups = answered_rows(table, answer, groups, bool(self.label))
         groups = {name: rows for name, rows in groups.items() if len(rows) >= self.min_rows}
         if format := self._trained:
             values = format.encoded(table, with_target=True)

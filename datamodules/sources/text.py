@@ -44,6 +44,10 @@ class Embeddings(ArrayItems):
 class Text(EpisodicDataModule):
     """Texts in a table, split by class. An input is the text's embedding by a frozen model, computed once and cached.
 
+    Examples:
+        >>> datamodules.Text("intents.csv").episode("test", 0).support_x.shape  # doctest: +SKIP
+        torch.Size([5, 384])
+
     Args:
         root: A CSV file, a workbook or a Parquet file.
         text: The column of texts.
@@ -151,8 +155,9 @@ class Text(EpisodicDataModule):
             return [texts[i] for i in kept], [labels[i] for i in kept], None
         # Two tasks may well label one text differently.
         numbers = class_numbers(table, self.label, self.shared_labels)
-        answered = set(answered_rows(table, self.label, {"": np.arange(len(table))})[""].tolist())
-        kept = [i for i in distinct(zip(plain, labels, strict=True), numbers.tolist(), names) if i in answered]
+        rows = answered_rows(table, self.label, {"": np.arange(len(table))}, is_label=True)[""].tolist()
+        pairs = ((plain[row], labels[row]) for row in rows)
+        kept = [rows[i] for i in distinct(pairs, numbers[rows].tolist(), [names[row] for row in rows])]
         return [texts[i] for i in kept], [labels[i] for i in kept], numbers[kept]
 
     @cached_property

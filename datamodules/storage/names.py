@@ -1,5 +1,6 @@
 """Telling when two names that people typed are one."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
@@ -22,7 +23,12 @@ def folded(name: object) -> str:
     return composed(" ".join(composed(str(name)).split()).casefold())
 
 
-def respelling(names: Iterable[str], key: Callable[[str], str] = folded) -> tuple[str, str] | None:
+def _folded_number(name: str) -> str:
+    """Joined exports may have one number as both `13` and `13.0`."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", folded(name))
+
+
+def respelling(names: Iterable[str], key: Callable[[str], str] = _folded_number) -> tuple[str, str] | None:
     """The first two different names that have one key."""
     spellings: dict[str, str] = {}
     for name in names:

@@ -134,7 +134,14 @@ def _find_header(text: str, required: set[str]) -> tuple[int, str, list[str]]:
         for number in range(min(len(lines), _HEADER_WITHIN_LINES))
         for separator in ",;\t|"
     ]
-    return max(candidates, key=lambda c: (len(required & set(map(folded, c[2]))), len(c[2])), default=(0, ",", []))
+
+    def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, bool, int]:
+        # Cells that hold a semicolon or a tab were split at decimal commas.
+        cells = candidate[2]
+        at_decimals = candidate[1] == "," and any(re.search(r"^\d+[;\t]|[;\t]-?\d+$", cell) for cell in cells)
+        return len(required & set(map(folded, cells))), not at_decimals, len(cells)
+
+    return max(candidates, key=merit, default=(0, ",", []))
 
 
 def _quotes_are_text(path: Path, text: str, start: int, separator: str, width: int) -> bool:

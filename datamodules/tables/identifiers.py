@@ -83,6 +83,24 @@ def suspicion(values: Values, classes: Ids | None, is_date: bool) -> Suspicion:
     return "distinct" if sorts or (whole and len(distinct) >= _NEARLY_ALL * len(values)) else ""
 
 
+def is_trend(values: Values, targets: Values, is_alone: bool) -> bool:
+    """Whether a column that looks like a counter is a month or a dose, which the targets follow.
+
+    Rows that were numbered after sorting by the target follow it too, but with no exception and in uneven steps.
+    """
+    known = ~np.isnan(values)
+    ordered = targets[known][values[known].argsort(kind="stable")]
+    steps = np.diff(ordered)
+    if is_alone or not steps.any():
+        return is_alone
+    if (steps >= 0).all() or (steps <= 0).all():
+        return bool(np.abs(np.diff(steps)).sum() < np.abs(steps).sum() / 4)
+    # Von Neumann's ratio: neighbours differ less than other pairs do, whatever the trend's shape.
+    closeness = 1 - np.square(steps).mean() / (2 * ordered.var(ddof=1))
+    slope = np.corrcoef(np.arange(len(ordered)), ordered)[0, 1]
+    return bool(max(closeness, abs(slope)) * len(ordered) ** 0.5 > 2.5)
+
+
 def one_for_each_class(values: Values, classes: Ids) -> bool:
     """Whether the column could be a code for the label, or a trait such as the number of legs."""
     (of_class := np.zeros(classes.max() + 1))[classes] = values

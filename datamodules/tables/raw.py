@@ -92,7 +92,8 @@ class RawTable:
         if self.parts:
             starts = np.cumsum([0, *map(len, self.parts)])
             own = (rows[(start <= rows) & (rows < end)] - start for start, end in pairwise(starts))
-            return joined([part.take(kept) for part, kept in zip(self.parts, own, strict=True)], self.names)
+            parts = [part.take(kept) for part, kept in zip(self.parts, own, strict=True)]
+            return replace(joined(parts, self.names), label=self.label)
         return replace(self, columns=[column.take(rows) for column in self.columns], rows=self.rows[rows])
 
     def without(self, names: Sequence[str]) -> "RawTable":

@@ -49,6 +49,7 @@ def fit_format(
     labels: Sequence[Any] | None,
     queries: RawTable | None = None,
     new_classes: bool = False,
+    targets: Values | None = None,
 ) -> tuple[TableFormat, Values]:
     """Complete a format from the `training` rows, and encode the whole table.
 
@@ -57,6 +58,7 @@ def fit_format(
         labels: Each row's class, or `None` in regression.
         queries: The rows to be answered, which are only evidence of what is an identifier.
         new_classes: Whether other classes than these will be scored, for which a code of the label would be a leak.
+        targets: In regression with no tasks, each row's. They show whether an evenly spaced column is a trend.
     """
     ignored, kept, stated = (
         {table.names[table.place(name)] for name in names or ()}
@@ -79,6 +81,12 @@ def fit_format(
         columns[name] = _described(columns[name], parsed[name][training])
         if not (declared.features or name in kept or name in stated):
             columns[name], reason = _judged(name, columns[name], parsed[name], once, classes, labels)
+            if (
+                reason == _ISSUED
+                and targets is not None
+                and identifiers.is_trend(parsed[name], targets, len(names) == 1)
+            ):
+                columns[name], reason = replace(columns[name], suspicion="", span=[]), ""
             if queries and columns[name].suspicion:
                 columns[name], reason = _judged_again(name, columns[name], reason, parsed[name][once], queries)
             if reason := _CODE if new_classes and columns[name].suspicion == "code" else reason:

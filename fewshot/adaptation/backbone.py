@@ -8,6 +8,11 @@ from torch import nn
 class Backbone(Protocol):
     """The attributes that are read, each only if it is there.
 
+    Examples:
+        >>> class Mine(torch.nn.Linear):
+        ...     features, pretrained = 8, False
+        >>> learner = fewshot.ANIL(Mine(3, 8), outputs=5)
+
     Attributes:
         features: The size of the output below the head.
         head_name: The name of the last layer, which belongs to one set of classes or targets. By default, `head`.

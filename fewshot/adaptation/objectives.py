@@ -26,7 +26,14 @@ GROUPED_METHODS = (
 
 
 class Objective(Recorded):
-    """The base of objectives. A subclass writes `loss`, and may add `metrics`."""
+    """The base of objectives. A subclass writes `loss`, and may add `metrics`.
+
+    Examples:
+        >>> class AbsoluteError(fewshot.Objective):
+        ...     def loss(self, predictions, targets):
+        ...         return (predictions - targets).abs().mean()
+        >>> learner = fewshot.MAML(fewshot.MLP(1, 1), objective=AbsoluteError())
+    """
 
     name: ClassVar[str] = "custom"
     #: Which way is better, for each metric that can rank checkpoints or runs.
@@ -88,7 +95,12 @@ class Objective(Recorded):
 
 
 class Classification(Objective):
-    """Cross-entropy of (N, ways) logits and (N,) integer labels."""
+    """Cross-entropy of (N, ways) logits and (N,) integer labels.
+
+    Examples:
+        >>> round(fewshot.Classification().loss(torch.zeros(4, 2), torch.tensor([0, 1, 1, 0])).item(), 3)
+        0.693
+    """
 
     name, monitor = "classification", "accuracy"
     classifies = gives_logits = True
@@ -107,7 +119,12 @@ class Classification(Objective):
 
 
 class Regression(Objective):
-    """Mean squared error of predictions and targets of one shape."""
+    """Mean squared error of predictions and targets of one shape.
+
+    Examples:
+        >>> round(fewshot.Regression().loss(torch.zeros(4, 1), torch.full((4, 1), 2.0)).item(), 3)
+        4.0
+    """
 
     name = "regression"
 
@@ -120,6 +137,10 @@ class Pixels(Regression):
     """Mean squared error of colours in [0, 1], with the peak signal-to-noise ratio in decibels as `psnr`.
 
     The outer loop descends the error's log, so that an easy image counts for as much as a hard one.
+
+    Examples:
+        >>> fewshot.Pixels().metrics(torch.zeros(4, 3), torch.full((4, 3), 0.1))["psnr"].round()
+        tensor(20.)
     """
 
     name, monitor = "pixels", "psnr"
@@ -137,6 +158,10 @@ class Gaussian(Objective):
 
     `mse` is the means' squared error. `coverage` is the share of all an evaluation's values that lie in their
     central 90% intervals. The source's own metrics, such as `psnr`, are of the means.
+
+    Examples:
+        >>> round(fewshot.Gaussian().loss(torch.zeros(4, 2), torch.zeros(4, 1)).item(), 3)
+        0.919
     """
 
     name, monitor, has_variance = "gaussian", "log_likelihood", True
@@ -182,7 +207,12 @@ class Gaussian(Objective):
 
 
 class Grouped(Classification):
-    """Cross-entropy where labels mean the same in every task, and a support set may lack some of them."""
+    """Cross-entropy where labels mean the same in every task, and a support set may lack some of them.
+
+    Examples:
+        >>> round(fewshot.Grouped().loss(torch.zeros(4, 2), torch.tensor([1, 1, 1, 1])).item(), 3)
+        0.693
+    """
 
     name, monitor, classifies = "grouped", "loss", False
 
@@ -194,6 +224,10 @@ class MultiLabel(Objective):
     """Binary cross-entropy of a logit for each label, and targets of the same shape that are 0 or 1.
 
     `accuracy` counts each label of each example. `f1` is micro-averaged over an episode.
+
+    Examples:
+        >>> round(fewshot.MultiLabel().loss(torch.zeros(4, 3), torch.ones(4, 3)).item(), 3)
+        0.693
     """
 
     name, monitor, gives_logits = "multilabel", "f1", True
@@ -220,6 +254,10 @@ class Dense(Objective):
     """Cross-entropy at each position: (N, classes, …) logits and (N, …) integer labels, of which −100 are ignored.
 
     `miou` is the mean intersection over union of the classes that an episode's queries show or are given.
+
+    Examples:
+        >>> round(fewshot.Dense().loss(torch.zeros(4, 2, 8, 8), torch.ones(4, 8, 8).long()).item(), 3)
+        0.693
     """
 
     name, monitor, gives_logits = "dense", "miou", True

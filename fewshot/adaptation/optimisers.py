@@ -13,6 +13,15 @@ Rule = Callable[[Weights, Weights, int], Weights]
 
 
 class InnerOptimiser(Protocol):
+    """What turns an inner loop's gradients into steps. `init` gives its state, and `update` takes one step.
+
+    Examples:
+        >>> optimiser = fewshot.MAML(fewshot.MLP(1, 1), inner_lr=0.5).inner_optimiser()
+        >>> weights = {"w": torch.ones(1)}
+        >>> optimiser.update(weights, weights, torch.ones(()), optimiser.init(weights))[0]
+        {'w': tensor([0.5000])}
+    """
+
     def init(self, weights: Weights) -> Any:
         """The state that a task starts from, given the weights that adapt."""
 
@@ -22,7 +31,16 @@ class InnerOptimiser(Protocol):
 
 @dataclass
 class Stateless:
-    """A rule of (weights, gradients, step), such as SGD with fixed or learned rates. The state counts the steps."""
+    """A rule of (weights, gradients, step), such as SGD with fixed or learned rates. The state counts the steps.
+
+    Examples:
+        >>> class HalfSteps(fewshot.MAML):
+        ...     def inner_optimiser(self):
+        ...         return fewshot.Stateless(lambda w, g, step: {name: w[name] - g[name] / 2 for name in g})
+
+    Args:
+        rule: It returns the weights that change, by name.
+    """
 
     rule: Rule
 
@@ -57,6 +75,18 @@ class Adam:
         direction = (m / (1 − β₁ᵗ)) / (√(v / (1 − β₂ᵗ)) + ε)
 
     β₁ is 0 by default, as in Reptile's inner loop. The usual value is 0.9.
+
+    Examples:
+        >>> class AdamMAML(fewshot.MAML):
+        ...     def inner_optimiser(self):
+        ...         return fewshot.Adam(self.update)
+
+    Args:
+        rule: A function of the weights, the direction and the step's number, such as `MAML.update`.
+        start: The moments to start from. By default they are zero.
+        beta2: The decay of the second moments.
+        epsilon: Added to the denominator.
+        beta1: The decay of the first moments.
     """
 
     rule: Rule

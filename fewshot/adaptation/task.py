@@ -18,12 +18,18 @@ from fewshot.adaptation.precision import exact_kernels
 
 T = TypeVar("T")
 Predictor = Callable[[Nested], Tensor]
+"""What `adapt` returns: a function from (queries, …) inputs to their (queries, …) logits or values."""
 Predictive = Callable[[Nested], Normal]
 Weights = dict[str, Tensor]
 
 
 class Outcome(NamedTuple):
     """What one training task gives the outer loop.
+
+    Examples:
+        >>> outcome = fewshot.MAML(fewshot.MLP(1, 1)).meta_loss(datamodules.Sinusoid().episode("train", 0))
+        >>> outcome.loss.requires_grad, list(outcome.metrics)
+        (True, ['loss'])
 
     Attributes:
         loss: The scalar whose gradient, averaged over tasks, updates the learner.
@@ -91,7 +97,15 @@ def check_support(support_x: Nested, support_y: Tensor | None, may_be_empty: boo
 
 
 def count_ways(support_y: Tensor) -> int:
-    """The number of classes that the support labels span. Unlike `max()`, it works in a batched task."""
+    """The number of classes that the support labels span. Unlike `max()`, it works in a batched task.
+
+    Examples:
+        >>> fewshot.count_ways(torch.tensor([2, 0, 1, 0]))
+        3
+
+    Args:
+        support_y: (examples,) labels from 0 to ways − 1.
+    """
     if ways := current_settings().ways:
         return ways
     present = support_y.unique().tolist()
@@ -114,25 +128,61 @@ def check_ways(method: str, outputs: int, ways: int) -> None:
 
 
 def one_hot(support_y: Tensor, dtype: torch.dtype) -> Tensor:
-    """Support labels as an (examples, ways) matrix."""
+    """Support labels as an (examples, ways) matrix.
+
+    Examples:
+        >>> fewshot.one_hot(torch.tensor([1, 0]), torch.float32).tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
+
+    Args:
+        support_y: (examples,) labels from 0 to ways − 1.
+        dtype: The matrix's type.
+    """
     return (support_y[:, None] == torch.arange(count_ways(support_y), device=support_y.device)).to(dtype)
 
 
 def class_means(features: Tensor, support_y: Tensor) -> Tensor:
-    """The (ways, features) mean of each class's rows. Classes may differ in size."""
+    """The (ways, features) mean of each class's rows. Classes may differ in size.
+
+    Examples:
+        >>> fewshot.class_means(torch.tensor([[1.0], [3.0], [8.0]]), torch.tensor([0, 0, 1])).tolist()
+        [[2.0], [8.0]]
+
+    Args:
+        features: (examples, features).
+        support_y: (examples,) labels from 0 to ways − 1.
+    """
     members = one_hot(support_y, features.dtype)
     return (members / members.sum(0)).T @ features
 
 
 def squared_distances(queries: Tensor, points: Tensor) -> Tensor:
-    """‖query − point‖² for every pair, without forming the differences."""
+    """‖query − point‖² for every pair, without forming the differences.
+
+    Examples:
+        >>> fewshot.squared_distances(torch.zeros(1, 2), torch.tensor([[3.0, 4.0]])).tolist()
+        [[25.0]]
+
+    Args:
+        queries: (queries, features).
+        points: (points, features).
+    """
     centre = points.mean(0).detach() if len(points) else 0  # This keeps the expansion accurate far from the origin.
     queries, points = queries - centre, points - centre
     return queries.square().sum(1, keepdim=True) - 2 * queries @ points.T + points.square().sum(1)
 
 
 def cosines(queries: Tensor, points: Tensor) -> Tensor:
-    """The cosine of every pair."""
+    """The cosine of every pair.
+
+    Examples:
+        >>> fewshot.cosines(torch.rand(10, 4), torch.rand(5, 4)).shape
+        torch.Size([10, 5])
+
+    Args:
+        queries: (queries, features).
+        points: (points, features).
+    """
     return F.normalize(queries, dim=1) @ F.normalize(points, dim=1).T
 
 

@@ -28,6 +28,9 @@ def fit(
     The result's `best.score` is the best setting's mean validation score, and NaN if training diverged. After a signal,
     this saves and raises `KeyboardInterrupt`.
 
+    Examples:
+        >>> sweep = fewshot.fit("sinusoid-maml", "runs/maml", {"trainer.max_steps": 1000})  # doctest: +SKIP
+
     Args:
         preset: The settings to start from. With `None`, those of the run or the sweep in `run_dir`.
         run_dir: The run's folder, or the sweep's.

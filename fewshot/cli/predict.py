@@ -1,5 +1,6 @@
 """Label images, texts or a table's rows from a few examples or the classes' names, or predict a number for each."""
 
+import itertools
 import shlex
 import warnings
 from argparse import Namespace
@@ -90,7 +91,7 @@ def _predict_by_task(options: Namespace, support: Support) -> None:
 def _regress(
     options: Namespace, support: Support, regressor: Regressor, queries: tuple[Iterator[Entry], int] | None
 ) -> None:
-    print(f"Leave-one-out R² on the support set: {regressor.held_out_r2_:.3f}")
+    print(f"Held-out R² on the support set: {regressor.held_out_r2_:.3f}")
     reach = regressor.fitted_.head.reach_of(options.coverage or _COVERAGE)
 
     def rows(entries: Iterator[Entry], count: int) -> Iterator[Row]:
@@ -106,7 +107,9 @@ def _tag(
     options: Namespace, support: Support, classifier: Classifier, queries: tuple[Iterator[Entry], int] | None
 ) -> None:
     true, chosen = map(torch.from_numpy, classifier.held_out_labels())
-    print(f"Leave-one-out micro-F1 on the support set: {micro_f1(chosen, true):.3f}")
+    where = f"the audit of {len(true)} example(s)" if classifier.fitted_.chosen.any() else "the support set"
+    if len(true):
+        print(f"Leave-one-out micro-F1 on {where}: {micro_f1(chosen, true):.3f}")
     separator, tags = support.files.layout.tags or ";", classifier.classes_.astype(str)
 
     def rows(entries: Iterator[Entry], count: int) -> Iterator[Row]:
@@ -140,7 +143,10 @@ def _classify(
         for line in report.query_lines():
             print(line)
     if options.report:
-        download = f"round-{len(options.support) + 1}.csv"
+        names = (f"round-{number}.csv" for number in itertools.count(len(options.support) + 1))
+        download = next(
+            name for name in names if not Path(name).exists() and name not in (x.name for x in options.support)
+        )
         job = page.Job(
             {
                 "Examples": [*options.support, options.classifier],

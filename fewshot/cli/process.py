@@ -12,7 +12,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large block to the system, and every step would fault its activations in anew."""
+    """Have the allocator keep freed memory, which speeds up steps on large images.
+
+    glibc otherwise returns each large block to the system, and every step must ask for its activations anew.
+
+    Examples:
+        >>> fewshot.keep_freed_memory()  # doctest: +SKIP
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -37,6 +43,11 @@ def quieten_lightning() -> None:
 
 
 def configure_process() -> None:
+    """Give this process the commands' settings: the allocator's, a cache for compiled code, and fewer notices.
+
+    Examples:
+        >>> fewshot.configure_process()  # doctest: +SKIP
+    """
     keep_freed_memory()
     quieten_lightning()
     warnings.formatwarning = lambda message, *_, **__: f"fewshot: warning: {message}\n"

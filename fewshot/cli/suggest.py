@@ -1,5 +1,6 @@
 """Choose which inputs of a pool to label next. Filled in, the output is a table for --support."""
 
+import codecs
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     parser.add_argument("--query", type=Path, required=True, help="The pool: a folder tree of images, or a table.")
     parser.add_argument("--output", type=Path, required=True, help="The CSV file to write.")
     parser.add_argument("--count", type=int, default=50, help="How many inputs to choose (default: 50).")
+    parser.add_argument("--id", metavar="COLUMN", help="A column that names each row, and is no feature.")
     add_device_options(parser)
     parser.set_defaults(needs_table=())
     options = parser.parse_args(arguments)
@@ -85,9 +87,11 @@ def _write(options: Namespace, support: Support, chosen: list[Entry], reasons: l
     columns = [name for name in rows[0] if folded(name) not in (folded(label), REASON)]
     lines = ([*(row[name] for name in columns), "", reason] for row, reason in zip(rows, reasons, strict=True))
     with support.outputs.open(options.output) as file:
+        if options.encoding:  # The mark lets the next round read this file beside those in that encoding.
+            file.write(codecs.BOM_UTF8)
         write_csv(file, [*columns, label, REASON], lines)
     print(f"Wrote {len(rows):,} input(s) to {options.output}. Fill in its {label!r} column, and add it as a --support.")
     if audit := Counter(reasons)[RANDOM]:
-        print(f"{audit:,} were chosen at random. Label those too: `predict` measures its accuracy on them.")
+        print(f"Chosen at random: {audit:,}. Label those too, since `predict` measures its accuracy on them.")
     if len(rows) < options.count:
         print(f"The pool has no more than {len(rows):,} that are not labelled, or near-copies.")

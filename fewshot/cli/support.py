@@ -137,7 +137,8 @@ class Support:
         if layout.kind == "features":
             settings["text"] = layout.text
             named = options.features or options.keep or ()
-            if table and options.id and table.has(options.id) and options.id not in named and not options.run_dir:
+            has_id = options.id and (table.has(options.id) if table else not self.examples.entries)
+            if has_id and options.id not in named and not options.run_dir:
                 settings["ignore"] = [*(options.ignore or ()), options.id]
         return settings
 
@@ -158,12 +159,14 @@ class Support:
                 if options.support
                 else "Name the examples with --support, their names with --classes, or a saved --classifier."
             )
-        if options.classes and layout.kind == "features" and not layout.text:
-            raise InputError("--classes is for texts and images. Name the column of texts with --text.")
+        if options.classes and layout.kind == "features" and not (layout.text and examples.entries):
+            raise InputError("--classes is for images, and for a --text column. Other columns need a --support.")
         details: dict[str, Any] = {"names": examples.names, "skip": self._skip_example}
         if examples.table and options.query and not options.run_dir:
             with suppress(InputError):  # Reading them again, by the columns that are used, will report that.
                 details["queries"] = self.files.query_table(options.query, [])
+        if layout.kind == "text" and options.query and not examples.entries:
+            details["queries"] = self.files.cells(self.files.query_table(options.query, layout.input_columns))
         estimator: Classifier | Regressor
         if layout.numbers:
             refuse_given(options, _OF_CLASSES, "it is for classes, and --target is a number")
@@ -174,7 +177,7 @@ class Support:
             refuse_given(options, ("top", "report"), "an input has any number of --tags")
             estimator = self.unfitted_classifier()
             tags, flags = examples.tags(layout.tags, list(estimator.classes or ()), layout.exact_labels)
-            estimator.fit(examples.inputs, pd.DataFrame(flags, columns=tags), **details)
+            estimator.fit(examples.inputs, pd.DataFrame(flags, columns=tags), reasons=examples.reasons, **details)
         else:
             estimator = self.unfitted_classifier()
             estimator.fit(examples.inputs, examples.labels, reasons=examples.reasons, **details)
@@ -241,6 +244,7 @@ class Support:
 
 def _as_numbers(labels: list[str], classifier: Classifier) -> Any:
     try:
-        return [classifier.classes_.dtype.type(label) for label in labels]
+        known = {str(name).lower(): name for name in classifier.classes_}
+        return [known[x.lower()] if x.lower() in known else classifier.classes_.dtype.type(float(x)) for x in labels]
     except ValueError as error:
         raise InputError(f"The --classifier's labels are numbers, and so must the new ones be: {error}.") from error

@@ -22,6 +22,11 @@ from fewshot.training.step import Fit
 class MetaLearner(Method, Learner):
     """A few-shot method. A subclass writes `adapt` for one task; batching and training come from here.
 
+    Examples:
+        >>> class SupportMean(fewshot.MetaLearner):
+        ...     def adapt(self, support_x, support_y):
+        ...         return lambda query_x: support_y.mean(0).expand(len(query_x), -1)
+
     Args:
         network: Any module that maps a batch of inputs to a batch of outputs. By default there is none, and
             `conditioned` passes its inputs on as they are.
@@ -76,9 +81,9 @@ class MetaLearner(Method, Learner):
         fitting = self._trainer and self._trainer.state.fn == "fit"
         if fitting and isinstance(data, EpisodicDataModule) and self._calibrated_at != self.global_step:
             # A checkpoint from before the first validation is soon replaced, and is not worth the time.
-            widths = calibrate_on_validation(self, data) if self.scores else None
-            self.history.widths = widths._asdict() if widths else None
-            self._calibrated_at = self.global_step if widths else None
+            found = calibrate_on_validation(self, data) if self.scores else None
+            self.history.forecasting = found.record() if found else None
+            self._calibrated_at = self.global_step if found else None
 
     def check(self, data: EpisodicDataModule, stage: str) -> None:
         check_pairing(self, data, stage)

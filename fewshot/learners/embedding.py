@@ -16,6 +16,11 @@ from fewshot.learners.base import MetaLearner
 class EmbeddingLearner(MetaLearner):
     """Embeds with a network that all tasks share. Subclasses write `adapt_embedded`, on (N, D) features.
 
+    Examples:
+        >>> class NearestMean(fewshot.EmbeddingLearner):
+        ...     def adapt_embedded(self, support, support_y):
+        ...         return lambda queries: fewshot.cosines(queries, fewshot.class_means(support, support_y))
+
     Args:
         network: A module that maps inputs to features.
         normalisation: Under `running`, a training task's support and queries share one batch and update

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from datamodules import InputError
+from datamodules import EpisodicDataModule, InputError
 from datamodules.sampling.nested import Nested
-from fewshot.adaptation.objectives import Objective, ObjectiveName
+from fewshot.adaptation.objectives import Objective, ObjectiveName, objective_named
 from fewshot.adaptation.task import Predictive, Predictor, check_support
 from fewshot.learners.base import MetaLearner
 
@@ -19,6 +19,11 @@ _LEAST_STD = 1e-3
 
 class GaussianLearner(MetaLearner):
     """A regression method with a predictive distribution. A subclass writes `posterior`.
+
+    Examples:
+        >>> class Spread(fewshot.GaussianLearner):
+        ...     def posterior(self, support_x, support_y):
+        ...         return lambda x: torch.distributions.Normal(support_y.mean(0).expand(len(x), -1), 1.0)
 
     Args:
         network: A module that maps inputs to features.
@@ -34,6 +39,14 @@ class GaussianLearner(MetaLearner):
     ) -> None:
         super().__init__(network, objective=objective, **kwargs)
 
+    def check(self, data: EpisodicDataModule, stage: str) -> None:
+        if data.objective and objective_named(data.objective).gives_logits:
+            raise InputError(
+                f"{type(self).__name__} only regresses, and these tasks have classes. "
+                "For classes that every group shares, use MixedLogistic."
+            )
+        super().check(data, stage)
+
     def posterior(self, support_x: Nested, support_y: Tensor) -> Predictive:
         """A function from queries to a `Normal` of shape (queries, targets). The support set may be empty."""
         raise NotImplementedError(f"{type(self).__name__} must define posterior(support_x, support_y).")
@@ -45,7 +58,7 @@ class GaussianLearner(MetaLearner):
                 f"{type(self).__name__} regresses, and needs floating-point targets of shape (examples, targets). "
                 f"These have type {support_y.dtype} and shape {tuple(support_y.shape)}."
             )
-        return self.posterior(support_x, support_y)
+        return self.posterior(support_x, support_y.to(self.placement[1]))
 
     def adapt(self, support_x: Nested, support_y: Tensor) -> Predictor:
         predictive = self.predictive(support_x, support_y)

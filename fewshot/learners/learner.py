@@ -27,6 +27,11 @@ from fewshot.training.step import Fit
 class Learner(Trainable):
     """What `MetaLearner`, which learns from examples, shares with `PolicyLearner`, which learns from rewards.
 
+    Examples:
+        >>> learner = fewshot.MAML(fewshot.MLP(1, 1), optimizer="sgd", lr=0.01, schedule="cosine")
+        >>> isinstance(learner, fewshot.Learner)
+        True
+
     Args:
         network: The module that is trained.
         optimizer: The outer optimiser: `adam`, `sgd`, `muon` (Adam but for convolution filters), `muon-all` (for

@@ -14,6 +14,11 @@ from fewshot.learners.embedding import EmbeddingLearner
 class TransductiveLearner(EmbeddingLearner):
     """Subclasses write `label`, which sees all of a task's queries at once, and none of their labels.
 
+    Examples:
+        >>> class CentredOnQueries(fewshot.TransductiveLearner):
+        ...     def label(self, support, support_y, queries):
+        ...         return fewshot.cosines(queries - queries.mean(0), fewshot.class_means(support, support_y))
+
     Args:
         network: A trained module that maps inputs to features.
         centre: Subtract the task's mean feature, and scale each to unit length, first.

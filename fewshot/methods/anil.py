@@ -23,7 +23,7 @@ class ANIL(MAML):
 
     Raghu, Raghu, Bengio and Vinyals, "Rapid Learning or Feature Reuse?", 2020.
 
-    Example:
+    Examples:
         >>> learner = fewshot.ANIL(fewshot.MLP(1), outputs=1, inner_steps=5)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -20,7 +20,7 @@ class BOIL(MAML):
 
     Oh, Yoo, Kim and Yun, "BOIL: Towards Representation Change for Few-shot Learning", 2021.
 
-    Example:
+    Examples:
         >>> learner = fewshot.BOIL(fewshot.MLP(1, 1))
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -29,7 +29,7 @@ class CAVIA(MAML):
 
     Zintgraf, Shiarlis, Kurin, Hofmann and Whiteson, "Fast Context Adaptation via Meta-Learning", 2019.
 
-    Example:
+    Examples:
         >>> learner = fewshot.CAVIA(fewshot.MLP(1, 1), context=4)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y).weights["context"].shape

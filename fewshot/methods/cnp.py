@@ -25,7 +25,7 @@ class CNP(GaussianLearner):
 
     Garnelo et al., "Conditional Neural Processes", 2018.
 
-    Example:
+    Examples:
         >>> learner = fewshot.CNP(fewshot.MLP(1), outputs=1)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.predictive(x, y)(queries).stddev.shape

@@ -43,7 +43,7 @@ class DeepKernelGP(GaussianLearner):
     Patacchiola, Turner, Crowley, O'Boyle and Storkey, "Bayesian Meta-Learning for the Few-Shot Setting via Deep
     Kernels", 2020.
 
-    Example:
+    Examples:
         >>> learner = fewshot.DeepKernelGP(fewshot.MLP(1))
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.predictive(x, y)(queries).stddev.shape

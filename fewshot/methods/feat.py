@@ -24,7 +24,7 @@ class FEAT(EmbeddingLearner):
 
     Ye, Hu, Zhan and Sha, "Few-Shot Learning via Embedding Adaptation with Set-to-Set Functions", 2020.
 
-    Example:
+    Examples:
         >>> learner = fewshot.FEAT(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

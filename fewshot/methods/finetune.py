@@ -22,7 +22,7 @@ class Finetune(SimpleShot):
 
     The "Baseline" of Chen, Liu, Kira, Wang and Huang, "A Closer Look at Few-shot Classification", 2019.
 
-    Example:
+    Examples:
         >>> learner = fewshot.Finetune(fewshot.MLP(40), classes=64)
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

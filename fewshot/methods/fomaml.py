@@ -19,7 +19,7 @@ class FOMAML(MAML):
     Finn, Abbeel and Levine, 2017. The two tails are from Nichol, Achiam and Schulman, "On First-Order
     Meta-Learning Algorithms", 2018.
 
-    Example:
+    Examples:
         >>> learner = fewshot.FOMAML(fewshot.MLP(1, 1))
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

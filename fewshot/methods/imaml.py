@@ -23,7 +23,7 @@ class ImplicitMAML(MAML):
 
     Rajeswaran, Finn, Kakade and Levine, "Meta-Learning with Implicit Gradients", 2019.
 
-    Example:
+    Examples:
         >>> learner = fewshot.ImplicitMAML(fewshot.MLP(1, 1), inner_steps=5)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

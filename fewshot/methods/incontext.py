@@ -25,7 +25,7 @@ class InContext(EmbeddingLearner):
     After Mishra et al., "A Simple Neural Attentive Meta-Learner", 2018, with the attention mask of
     Müller et al., "Transformers Can Do Bayesian Inference", 2022.
 
-    Example:
+    Examples:
         >>> learner = fewshot.InContext(fewshot.MLP(1), outputs=1)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

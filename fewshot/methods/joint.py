@@ -16,7 +16,7 @@ class Joint(MAML):
 
     The "pretrained" baseline of Finn, Abbeel and Levine, 2017.
 
-    Example:
+    Examples:
         >>> learner = fewshot.Joint(fewshot.MLP(1, 1), inner_steps=10, inner_lr=0.001)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

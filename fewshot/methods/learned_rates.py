@@ -20,7 +20,7 @@ class LearnedRateMAML(MAML):
 
     After Sitzmann, Chan, Tucker, Snavely and Wetzstein, "MetaSDF: Meta-learning Signed Distance Functions", 2020.
 
-    Example:
+    Examples:
         >>> learner = fewshot.LearnedRateMAML(fewshot.SIREN(1, 1), inner_steps=3)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -24,7 +24,7 @@ class Logistic(EmbeddingLearner):
 
     After LR-D2 in Bertinetto, Henriques, Torr and Vedaldi, 2019, which unrolls a few steps instead.
 
-    Example:
+    Examples:
         >>> learner = fewshot.Logistic()
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

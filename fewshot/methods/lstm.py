@@ -33,7 +33,7 @@ class LSTMMetaLearner(MAML):
 
     Ravi and Larochelle, "Optimization as a Model for Few-Shot Learning", 2017.
 
-    Example:
+    Examples:
         >>> learner = fewshot.LSTMMetaLearner(fewshot.MLP(1, 1), inner_steps=3)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

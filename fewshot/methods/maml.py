@@ -61,7 +61,7 @@ class MAML(MetaLearner):
 
     Finn, Abbeel and Levine, "Model-Agnostic Meta-Learning for Fast Adaptation of Deep Networks", 2017.
 
-    Example:
+    Examples:
         >>> learner = fewshot.MAML(fewshot.MLP(1, 1), inner_steps=3)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -26,7 +26,7 @@ class MAMLPlusPlus(MAML):
 
     Antoniou, Edwards and Storkey, "How to Train Your MAML", 2019.
 
-    Example:
+    Examples:
         >>> learner = fewshot.MAMLPlusPlus(fewshot.MLP(1, 1), inner_steps=3)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -22,7 +22,7 @@ class MatchingNetwork(EmbeddingLearner):
 
     Vinyals, Blundell, Lillicrap, Kavukcuoglu and Wierstra, "Matching Networks for One Shot Learning", 2016.
 
-    Example:
+    Examples:
         >>> learner = fewshot.MatchingNetwork(fewshot.MLP(40), full_context=True)
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -18,7 +18,7 @@ class MetaBaseline(EmbeddingLearner):
 
     Chen, Liu, Xu, Darrell and Wang, "Meta-Baseline: Exploring Simple Meta-Learning for Few-Shot Learning", 2021.
 
-    Example:
+    Examples:
         >>> learner = fewshot.MetaBaseline(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -19,11 +19,14 @@ class MetaCurvature(MAML):
 
     Park and Oliva, "Meta-Curvature", 2019.
 
-    Example:
+    Examples:
         >>> learner = fewshot.MetaCurvature(fewshot.MLP(1, 1))
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape
         torch.Size([10, 1])
+
+    Args:
+        network: A module with one output per way, or per regression target.
     """
 
     def __init__(self, network: nn.Module, **kwargs: Any) -> None:

@@ -18,11 +18,14 @@ class MetaSGD(MAML):
 
     Li, Zhou, Chen and Li, "Meta-SGD: Learning to Learn Quickly for Few-Shot Learning", 2017.
 
-    Example:
+    Examples:
         >>> learner = fewshot.MetaSGD(fewshot.MLP(1, 1))
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape
         torch.Size([10, 1])
+
+    Args:
+        network: A module with one output per way, or per regression target.
     """
 
     def __init__(self, network: nn.Module, **kwargs: Any) -> None:

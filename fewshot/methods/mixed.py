@@ -40,7 +40,7 @@ class MixedEffects(GaussianLearner):
 
     Laird and Ware, "Random-Effects Models for Longitudinal Data", 1982. With f, it is a deep-kernel Gaussian process.
 
-    Example:
+    Examples:
         >>> learner = fewshot.MixedEffects(fewshot.MLP(1, 4), input_shape=[1], effects=4)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.predictive(x, y)(queries).stddev.shape

@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules import EpisodicDataModule, InputError
+from datamodules import ClassTasks, Episode, EpisodicDataModule, InputError
 from datamodules.errors import require_at_least
 from fewshot.adaptation.objectives import Objective, ObjectiveName
-from fewshot.adaptation.task import Predictor, check_support
+from fewshot.adaptation.task import Outcome, Predictor, check_support
 from fewshot.learners.base import MetaLearner
 
 _NEWTON_STEPS = 6
+# A group's rows are alike, so more than these add little to what is known of the shared weights.
+_ROWS_THAT_COUNT = 20
 
 
 class MixedLogistic(MetaLearner):
@@ -26,7 +28,7 @@ class MixedLogistic(MetaLearner):
 
     Stiratelli, Laird and Ware, "Random-Effects Models for Serial Observations with Binary Response", 1984.
 
-    Example:
+    Examples:
         >>> learner = fewshot.MixedLogistic(fewshot.MLP(1, 2), input_shape=[1], outputs=2)
         >>> x, _, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, (x[:, 0] > 0).long())(queries).shape
@@ -58,9 +60,23 @@ class MixedLogistic(MetaLearner):
         require_at_least(1, input_shape=inputs, outputs=outputs or 0, effects=effects)
         self.linear = nn.Linear(inputs, outputs or 0)
         nn.init.zeros_(self.linear.weight)
+        self._training_rows = math.inf
         self.say = nn.Parameter(torch.zeros(()))
         slopes = nn.init.orthogonal_(torch.empty(inputs, min(inputs, effects)), 0.3 / min(inputs, effects) ** 0.5)
         self.spread = nn.Parameter(torch.block_diag(torch.tensor([[0.5]]), slopes))
+
+    def prepare(self, data: EpisodicDataModule | None, stage: str) -> None:
+        super().prepare(data, stage)
+        if stage == "fit" and data and isinstance(tasks := data.tasks("train"), ClassTasks):
+            self._training_rows = sum(min(len(rows), _ROWS_THAT_COUNT) for rows in tasks.classes.values())
+
+    def meta_loss(self, episode: Episode) -> Outcome:
+        """The query loss, and its share of a Gaussian prior that holds the model near a linear one."""
+        outcome = super().meta_loss(episode)
+        hidden = (weight for weight in self.network.parameters() if weight.requires_grad)
+        scaled = self.linear.weight / 0.25, self.say[None] / 0.2, self.spread[1:] / 0.15, *(w / 0.5 for w in hidden)
+        penalty = torch.cat([part.flatten() for part in scaled]).square().sum() / 2
+        return outcome._replace(loss=outcome.loss + penalty / self._training_rows)
 
     def check(self, data: EpisodicDataModule, stage: str) -> None:
         if data.objective != "grouped":

@@ -18,7 +18,7 @@ class ProtoMAML(MAML):
 
     Triantafillou et al., "Meta-Dataset: A Dataset of Datasets for Learning to Learn from Few Examples", 2020.
 
-    Example:
+    Examples:
         >>> learner = fewshot.ProtoMAML(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

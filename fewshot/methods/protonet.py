@@ -18,7 +18,7 @@ class ProtoNet(EmbeddingLearner):
 
     Snell, Swersky and Zemel, "Prototypical Networks for Few-shot Learning", 2017.
 
-    Example:
+    Examples:
         >>> learner = fewshot.ProtoNet(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

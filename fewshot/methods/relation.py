@@ -22,7 +22,7 @@ class RelationNetwork(EmbeddingLearner):
 
     After Sung, Yang, Zhang, Xiang, Torr and Hospedales, "Learning to Compare", 2018.
 
-    Example:
+    Examples:
         >>> learner = fewshot.RelationNetwork(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

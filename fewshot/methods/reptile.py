@@ -30,7 +30,7 @@ class Reptile(MAML):
 
     Nichol, Achiam and Schulman, "On First-Order Meta-Learning Algorithms", 2018.
 
-    Example:
+    Examples:
         >>> learner = fewshot.Reptile(fewshot.MLP(1, 1), inner_steps=8, inner_optimizer="adam")
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

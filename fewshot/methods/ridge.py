@@ -21,7 +21,7 @@ class Ridge(EmbeddingLearner):
 
     Bertinetto, Henriques, Torr and Vedaldi, "Meta-learning with Differentiable Closed-form Solvers", 2019.
 
-    Example:
+    Examples:
         >>> learner = fewshot.Ridge(fewshot.MLP(1))
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -27,7 +27,7 @@ class SimpleShot(EmbeddingLearner):
     Wang, Chao, Weinberger and van der Maaten, "SimpleShot: Revisiting Nearest-Neighbor Classification
     for Few-Shot Learning", 2019.
 
-    Example:
+    Examples:
         >>> learner = fewshot.SimpleShot(fewshot.MLP(40), classes=64)
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

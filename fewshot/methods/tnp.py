@@ -26,7 +26,7 @@ class TNP(GaussianLearner):
 
     Nguyen and Grover, "Transformer Neural Processes: Uncertainty-Aware Meta Learning via Sequence Modeling", 2022.
 
-    Example:
+    Examples:
         >>> learner = fewshot.TNP(fewshot.MLP(1), outputs=1)
         >>> x, y, queries, _ = datamodules.Sinusoid().episode("val", 0)
         >>> learner.predictive(x, y)(queries).stddev.shape

@@ -25,7 +25,7 @@ class UnicornMAML(MAML):
 
     Ye and Chao, "How to Train Your MAML to Excel in Few-Shot Classification", 2022.
 
-    Example:
+    Examples:
         >>> learner = fewshot.UnicornMAML(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -13,6 +13,10 @@ from fewshot.recipes.recording import Recorded
 class Adapter(Recorded, nn.Module):
     """x + MLP(x), at unit variance. It starts as the identity, so training begins from the features' own accuracy.
 
+    Examples:
+        >>> fewshot.Adapter(384)(torch.rand(2, 384)).shape
+        torch.Size([2, 384])
+
     Args:
         input_shape: The size or shape of one input. The command line takes it from the data.
         outputs: The size of a linear head that starts at zero, or null to end at the features.

@@ -18,6 +18,10 @@ _ROOT_OFFSET = 0.05
 class Conv4(Recorded, nn.Module):
     """Four blocks of convolution, batch norm and ReLU, each halving the image.
 
+    Examples:
+        >>> fewshot.Conv4((3, 32, 32), filters=32)(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 128])
+
     Args:
         input_shape: Channels, height and width. The command line takes them from the data.
         outputs: The size of the linear head, or null to end at the features.

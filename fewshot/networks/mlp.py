@@ -16,6 +16,10 @@ _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}
 class MLP(Recorded, nn.Module):
     """Linear layers with an activation after each hidden one.
 
+    Examples:
+        >>> fewshot.MLP(3, outputs=5)(torch.rand(2, 3)).shape
+        torch.Size([2, 5])
+
     Args:
         input_shape: The size or shape of one input. The command line takes it from the data.
         outputs: The size of the linear head, or null to end at the last hidden layer.

@@ -20,6 +20,10 @@ DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 class Pretrained(Recorded, nn.Module):
     """A timm model's pooled features. It takes images in [0, 1], and resizes and standardises them itself.
 
+    Examples:
+        >>> fewshot.Pretrained("resnet18", size=32, pretrained=False)(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 512])
+
     Args:
         name: Any timm model, such as `resnet18.a1_in1k` or `hf-hub:timm/resnet50.a1_in1k`.
         outputs: The size of a new linear head, or null to end at the features.

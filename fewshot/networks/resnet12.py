@@ -31,6 +31,10 @@ class _Residual(nn.Module):
 class ResNet12(Recorded, nn.Module):
     """Four residual blocks of three convolutions, each block pooled, then an average over space.
 
+    Examples:
+        >>> fewshot.ResNet12((3, 32, 32), outputs=5)(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 5])
+
     Args:
         input_shape: Channels, height and width. The command line takes them from the data.
         outputs: The size of the linear head, or null to end at the features.

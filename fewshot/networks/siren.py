@@ -16,6 +16,10 @@ class SIREN(Recorded, nn.Module):
     Sitzmann, Martel, Bergman, Lindell and Wetzstein, "Implicit Neural Representations with Periodic Activation
     Functions", 2020.
 
+    Examples:
+        >>> fewshot.SIREN(2, outputs=3)(torch.rand(100, 2)).shape
+        torch.Size([100, 3])
+
     Args:
         input_shape: The size or shape of one input. The command line takes it from the data.
         outputs: The size of the linear head, or null to end at the last hidden layer.

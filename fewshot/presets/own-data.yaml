@@ -36,8 +36,8 @@ table-mixed:
   trainer: {max_steps: 500, val_check_interval: 250}
 table-mixedlogistic:
   data: {tasks_per_step: 16}
-  model: {network: {hidden: [16], activation: tanh}, lr: 0.02, weight_decay: 0.3}
-  trainer: {max_steps: 500, val_check_interval: 50}
+  model: {network: {hidden: [16], activation: tanh}, lr: 0.03}
+  trainer: {max_steps: 500, val_check_interval: 250}
 table-cavia: {model: {inner_lr: 0.3, inner_steps: 3}}
 table-cnp: {model: {lr: 0.001, warmup: 0.05}}
 table-tnp: {model: {layers: 2, lr: 0.001, warmup: 0.05}}

@@ -37,9 +37,9 @@ recipe/reptile:
 recipe/lstm: {extends: [part/two-steps], model: {hidden: 8, forget_bias: 6.0}}
 recipe/matching: {extends: [part/twenty-ways]}
 recipe/logistic: {extends: [part/twenty-ways], model: {regulariser: 1.0}}
-recipe/ridge: {extends: [part/twenty-ways], model: {regulariser: 100.0}}
+recipe/ridge: {extends: [part/twenty-ways], model: {regulariser: 1000.0}}
 recipe/anil: {extends: [part/two-steps], model: {eval_inner_steps: 5}}
-recipe/boil: {extends: [part/four-tasks], model: {inner_steps: 1, inner_lr: 0.5}}
+recipe/boil: {extends: [part/four-tasks], model: {inner_steps: 1, inner_lr: 0.15}}
 recipe/mamlpp: {extends: [part/two-steps]}
 recipe/simpleshot: {extends: [part/mini-batches], model: {dropout: 0.4}}
 recipe/finetune: {extends: [recipe/simpleshot]}

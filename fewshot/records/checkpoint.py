@@ -27,7 +27,7 @@ class History:
         pretrained_norms: The batch-norm layers that came with statistics. `None` until it first trains.
         pretraining: The method, steps and seconds of the run that its network started from.
         seen: The classes that it, or that run, trained on.
-        widths: For regression on a table, the `Widths` of intervals that its validation tasks gave.
+        forecasting: For regression on a table, the calibration of its intervals.
     """
 
     objective: str | None = None
@@ -35,7 +35,7 @@ class History:
     pretrained_norms: list[str] | None = None
     pretraining: dict[str, Any] | None = None
     seen: TrainingClasses = field(default_factory=TrainingClasses)
-    widths: dict[str, Any] | None = None
+    forecasting: dict[str, Any] | None = None
 
 
 @dataclass
@@ -159,7 +159,7 @@ def upgraded(checkpoint: Checkpoint) -> Checkpoint:
         for optimizer in checkpoint.get("optimizer_states", ()):
             for group in optimizer["param_groups"]:
                 group |= {"full_lr": arguments.get("lr", 0.001), "scheduled_lr": group["lr"]}
-    record.setdefault("widths", None)
+    record.setdefault("forecasting", None)
     record["format"] = CHECKPOINT_FORMAT
     record["model"] = migrated(record["model"])
     return checkpoint

@@ -19,6 +19,9 @@ from fewshot.reports.movement import layer_movement
 class Dashboard(Callback):
     """After each validation, shows the adaptation curve, a few episodes, and how far each layer moves.
 
+    Examples:
+        >>> trainer = lightning.Trainer(callbacks=[fewshot.Dashboard()])
+
     Args:
         settings: The hyperparameters to show. By default, the learner's.
     """

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from lightning import Trainer
 
-from datamodules import InputError, Split, TaskStream
+from datamodules import ClassTasks, InputError, Split, TaskStream
 from datamodules.storage.digests import digest_of
 from fewshot.checks.trials import definitions
 from fewshot.learners.learner import Learner
@@ -31,6 +31,9 @@ def evaluate(
     trainer: Trainer | None = None,
 ) -> dict[str, Any]:
     """What `fewshot test` writes to a result file, under the same checks. This writes nothing.
+
+    Examples:
+        >>> fewshot.evaluate("runs/maml", {"data.shots": 5})["loss"]["mean"]  # doctest: +SKIP
 
     Args:
         run_dir: The run's folder.
@@ -61,7 +64,7 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
         raise InputError("The processes read different checkpoints, because `fit` was writing one. Run this again.")
     run.require_own_weights(learner)
     assert learner.scores is not None
-    classes = getattr(data.tasks(split), "classes", None)
+    tasks = data.tasks(split)
     return Result(
         method=type(learner).__name__,
         network_of=run.source_method,
@@ -77,7 +80,7 @@ def score(run: StoredRun, protocol: Protocol, split: Split, trainer: Trainer) ->
             _source(protocol),
             data.tasks(split).fingerprint,
             data.eval_seed,
-            len(classes) if classes else None,
+            tasks.class_count if isinstance(tasks, ClassTasks) else None,
         ),
         model=protocol.settings["model"],
         changes={option: new for option, (_, new) in protocol.changes.items()},

@@ -16,7 +16,7 @@ from fewshot.training.optimisation import Choice
 class PolicyFOMAML(PolicyMAML):
     """`PolicyMAML` with the inner gradients held constant, so that θ moves along the adapted policies' gradients.
 
-    Example:
+    Examples:
         >>> learner = fewshot.PolicyFOMAML(fewshot.Policy(1, 5, discrete=True))
         >>> policy = learner.adapt(datamodules.Bandits().task("val", 0))
         >>> int(policy([1.0])) in range(5)
@@ -32,7 +32,7 @@ class PolicyFOMAML(PolicyMAML):
 class PolicyReptile(PolicyFOMAML):
     """Moves θ towards the policy φ that each task's inner steps lead to: SGD on ½‖θ − φ‖² (Nichol et al., 2018).
 
-    Example:
+    Examples:
         >>> learner = fewshot.PolicyReptile(fewshot.Policy(1, 5, discrete=True))
         >>> policy = learner.adapt(datamodules.Bandits().task("val", 0))
         >>> int(policy([1.0])) in range(5)
@@ -66,7 +66,7 @@ class PolicyReptile(PolicyFOMAML):
 class PolicyJoint(PolicyFOMAML):
     """The baseline: PPO trains one policy on all tasks at once, and only evaluation takes inner steps.
 
-    Example:
+    Examples:
         >>> learner = fewshot.PolicyJoint(fewshot.Policy(1, 5, discrete=True))
         >>> policy = learner.adapt(datamodules.Bandits().task("val", 0))
         >>> int(policy([1.0])) in range(5)

@@ -25,6 +25,11 @@ _ROLLOUTS = 20
 class PolicyLearner(PolicyMethod, Learner):
     """A meta-reinforcement-learning method. Its tensors have a leading dimension of tasks, which never mix.
 
+    Examples:
+        >>> learner = fewshot.PolicyMAML(fewshot.Policy(*datamodules.Navigation().dimensions()), gae_lambda=0.9)
+        >>> isinstance(learner, fewshot.PolicyLearner)
+        True
+
     Args:
         network: The policy. It gives a logit for each action, or the means and then the log deviations of one.
         discount: γ, for learning. Reported returns are not discounted.

@@ -57,7 +57,7 @@ class PolicyMAML(PolicyLearner):
 
     Finn, Abbeel and Levine, 2017, with the outer step of Rothfuss et al., "ProMP: Proximal Meta-Policy Search", 2019.
 
-    Example:
+    Examples:
         >>> learner = fewshot.PolicyMAML(fewshot.Policy(2, 2, discrete=False))
         >>> policy = learner.adapt(datamodules.Navigation().task("val", 0))
         >>> policy([0.0, 0.0]).shape

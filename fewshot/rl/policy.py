@@ -26,6 +26,9 @@ def sizes(input_shape: int | Sequence[int] | None, outputs: int | None, discrete
 class Policy(Recorded, nn.Module):
     """A ReLU network. It gives logits or else means, followed by log deviations that are the same in every state.
 
+    Examples:
+        >>> learner = fewshot.PolicyMAML(fewshot.Policy(*datamodules.Navigation().dimensions()))
+
     Args:
         input_shape: The size of an observation, or an image's (channels, height, width), which adds convolutions.
             The command line takes this and the next two from the data.

@@ -25,6 +25,9 @@ _SHARPNESS = 5
 class Recurrent(Recorded, nn.Module):
     """A GRU, as in Duan et al. (2016).
 
+    Examples:
+        >>> learner = fewshot.RL2(fewshot.Recurrent(*datamodules.Navigation().dimensions()))
+
     Args:
         input_shape: The size of an observation. The command line takes this and the next two from the data.
         outputs: The number of actions, or the size of one.
@@ -59,6 +62,9 @@ class TabularRecurrent(Recorded, nn.Module):
     """A small GRU state for each pair of a one-hot observation and an action, all under the same weights.
 
     A step updates only the pair that it took. As no state or action is special, it need not learn each one apart.
+
+    Examples:
+        >>> learner = fewshot.RL2(fewshot.TabularRecurrent(*datamodules.Bandits().dimensions()))
 
     Args:
         input_shape: The number of states. The command line takes this and the next two from the data.

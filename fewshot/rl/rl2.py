@@ -80,7 +80,7 @@ class RL2(PolicyLearner):
     Duan, Schulman, Chen, Bartlett, Sutskever and Abbeel, "RL²: Fast Reinforcement Learning via Slow Reinforcement
     Learning", 2016.
 
-    Example:
+    Examples:
         >>> policy = fewshot.RL2(fewshot.Recurrent(1, 5, discrete=True)).adapt(datamodules.Bandits().task("val", 0))
         >>> int(policy([1.0])) in range(5)
         True

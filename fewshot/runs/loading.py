@@ -49,6 +49,9 @@ def find_checkpoint(path: str | Path, which: str = "best") -> Path:
 def load(path: str | Path, *, trust: Collection[str] = (), network: nn.Module | None = None, **changes: Any) -> Any:
     """The learner of a run folder's best checkpoint, or of a checkpoint file, on the CPU and ready to adapt.
 
+    Examples:
+        >>> predict = fewshot.load("runs/maml").adapt(support_x, support_y)  # doctest: +SKIP
+
     Args:
         path: A run folder or a checkpoint.
         trust: Modules whose classes the checkpoint may build, beyond this package's.

@@ -85,6 +85,8 @@ def resolve_run(
     _check_image_size(settings, data)
     if lowered := sizes_that_fit(data, arguments, typed):
         remarks.append("To fit the data: " + " ".join(f"--data.{name} {size}" for name, size in lowered.items()))
+        if "min_rows" in lowered:
+            remarks.append(f"Tasks with fewer than {lowered['min_rows']} rows are left out.")
         arguments |= lowered
         data = _source(settings, preprocessing)
     model = settings["model"].get("init_args", {})

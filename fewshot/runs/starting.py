@@ -51,6 +51,9 @@ def init_from(learner: Learner, source: str | Path | Mapping[str, Any]) -> Match
     From one of this package's runs, the `head` is left out, because it belongs to that run's tasks. The learner
     also takes over the record of the classes that the run trained on.
 
+    Examples:
+        >>> fewshot.init_from(fewshot.ProtoNet(fewshot.MLP(1)), "runs/maml").copied  # doctest: +SKIP
+
     Args:
         learner: One that has not trained yet.
         source: A run folder, a checkpoint, a state dict, or a `.pt`, `.pth` or `.safetensors` file of one.

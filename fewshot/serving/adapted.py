@@ -181,7 +181,18 @@ class Adapted:
 
 @torch.no_grad()
 def leave_one_out(learner: MetaLearner, support_x: Nested, support_y: Tensor) -> tuple[int, int]:
-    """How many support examples the rest label rightly, and of how many: up to 100, and none if it is transductive."""
+    """How many support examples the rest label rightly, and of how many: up to 100, and none if it is transductive.
+
+    Examples:
+        >>> x, y = torch.tensor([[0.0], [0.1], [5.0], [5.2]]), torch.tensor([0, 0, 1, 1])
+        >>> fewshot.leave_one_out(fewshot.ProtoNet(torch.nn.Identity()), x, y)
+        (4, 4)
+
+    Args:
+        learner: Any method that classifies.
+        support_x: (examples, …) inputs.
+        support_y: (examples,) labels from 0 to ways − 1.
+    """
     if not learner.objective_for(support_y).classifies:
         raise InputError("Leave-one-out accuracy needs integer class labels.")
     x, y = nested.place((support_x, support_y), *learner.placement)

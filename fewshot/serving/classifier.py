@@ -23,7 +23,7 @@ from fewshot.serving.estimator import MOST_EXAMPLES, REASON, Estimator, row_read
 from fewshot.serving.fitted import FittedValues, Support, embed_support, fit_classes
 from fewshot.serving.inputs import Skip, require_finite
 from fewshot.serving.labels import indicator_of, log_priors, require_classes, require_no_gaps
-from fewshot.serving.names import spelled_out
+from fewshot.serving.names import plain_name, spelled_out
 from fewshot.serving.suggesting import MOST_CONSIDERED, TYPICAL, UNCERTAIN, Suggestions, choose_inputs, sample_of
 
 MOST_CLASSES, MOST_TUNED_ON = 10_000, 20_000
@@ -51,7 +51,7 @@ class Answers(NamedTuple):
 class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Labels images, texts or a table's rows from a few examples of each class.
 
-    Example:
+    Examples:
         >>> fewshot.Classifier().fit([[0, 1], [0, 2], [5, 1], [6, 2]], ["a", "a", "b", "b"]).predict([[5, 3]]).tolist()
         ['b']
 
@@ -151,20 +151,22 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         Args:
             names: What to call each example in messages and reports. By default, its path, text or position.
             skip: Is called with the position and the error of an input that cannot be read, which is then left out.
-            queries: The rows that will be labelled. They serve only to tell a measurement from an identifier.
+            queries: The rows that will be labelled. They serve only to tell a measurement from an identifier or,
+                with no example, which language the texts are in.
             reasons: Why `suggest` chose each example, or "" if it did not. They keep the held-out accuracy unbiased.
         """
         _require_share(self.reject)
         X, kind = self._inputs_and_kind(X, getattr(y, "name", None))
         if tags := indicator_of(y):
-            return self._fit_tags(X, kind, *tags, names, skip, queries)
+            return self._fit_tags(X, kind, *tags, names, skip, queries, _was_chosen(reasons, X))
         y = self._checked_labels(y, kind, len(X))
         classes, numbers = self._numbered(y)
         require_at_most(MOST_TUNED_ON if self.tune else MOST_EXAMPLES, examples=len(y))
         with torch.no_grad(), exact_kernels(usable_device(self.device)):
             dense = torch.from_numpy(np.unique(numbers, return_inverse=True)[1])
-            # With no example, the names show which language the texts are in.
-            sample = X if len(y) or kind != "text" else list(map(str, classes))
+            sample = X
+            if not len(y) and kind == "text":  # Something must show which language the texts are in.
+                sample = list(queries if queries is not None else self._spelled_out(classes) or map(str, classes))[:500]
             encoder, sample = self._new_encoder(sample, kind, dense if len(y) else None, y, queries)
             support = embed_support(encoder, sample if len(y) else [], numbers.tolist(), names, skip, self.tune)
             chosen = _was_chosen(reasons, X)[support.rows]
@@ -183,6 +185,8 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
     ) -> Self:
         """Add examples, which may be of new classes. The earlier ones are not read again, and keep their scaling.
 
+        An input that is an example already gets its new label.
+
         Args:
             classes: For scikit-learn's sake. A class needs an example, or its name in the constructor's `classes`.
         """
@@ -198,12 +202,14 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         old, new = np.split(numbers, [len(fitted.y)])
         with torch.no_grad(), exact_kernels(usable_device(self.device)):
             more = embed_support(fitted.encoder, X, new.tolist(), names, skip)
+            kept = fitted.not_among(more.x) if more.rows else list(range(len(old)))
             support = more._replace(
-                x=torch.cat([fitted.x, more.x]) if more.rows else fitted.x,
-                names=fitted.names + more.names,
-                may_coincide=torch.cat([fitted.may_coincide, more.may_coincide]),
+                x=torch.cat([fitted.x[kept], more.x]) if more.rows else fitted.x,
+                names=[fitted.names[row] for row in kept] + more.names,
+                may_coincide=torch.cat([fitted.may_coincide[kept], more.may_coincide]),
             )
-            numbers, chosen = np.concatenate([old, new[more.rows]]), torch.cat([fitted.chosen, chosen[more.rows]])
+            numbers = np.concatenate([old[kept], new[more.rows]])
+            chosen = torch.cat([fitted.chosen[kept], chosen[more.rows]])
             self._fit_classes(fitted.encoder, support, every, numbers, chosen, may_tune=False)
         self.fitted_.columns = fitted.columns
         return self
@@ -212,7 +218,7 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         if y is not None and not inputs and not len(y) and self.classes is not None:
             return np.asarray(list(self.classes))[:0]
         require_no_gaps(y)
-        y = validate_data(self, y=y, reset=False)
+        y = validate_data(Classifier(), y=y)  # On `self`, it would forget the columns' names.
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # That there are few of each class.
             check_classification_targets(y)
         if not self.exact_labels:
@@ -225,7 +231,9 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         """The classes of the labels and of `classes`, sorted, and each label's place among them."""
         every = y
         if self.classes is not None:
-            named = np.asarray(list(self.classes))
+            # `card arrival` names the class `card_arrival`, and is no other.
+            labelled = {plain_name(label) for label in np.unique(y).tolist()}
+            named = np.asarray([name for name in self.classes if plain_name(name) not in labelled] or y[:1])
             if isinstance(self.classes, str) or (len(y) and (named.dtype.kind in "iuf") != (y.dtype.kind in "iuf")):
                 raise InputError("classes must list labels as `y` has them, or map each to its description.")
             every = np.concatenate([y, named])
@@ -239,9 +247,11 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         require_at_most(MOST_CLASSES, classes=len(classes))
         return classes, numbers[: len(y)]
 
+    def _spelled_out(self, classes: NDArray[Any]) -> list[str] | None:
+        return spelled_out(classes.tolist(), self.classes if isinstance(self.classes, Mapping) else {})
+
     def _name_vectors(self, encoder: Encoder, classes: NDArray[Any]) -> Tensor | None:
-        descriptions = {str(key): x for key, x in self.classes.items()} if isinstance(self.classes, Mapping) else {}
-        words = spelled_out(classes.tolist(), descriptions) if self.use_names else None
+        words = self._spelled_out(classes) if self.use_names else None
         return encoder.of_names(words) if words else None
 
     def _fit_classes(
@@ -268,7 +278,15 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         self.least_familiarity()
 
     def _fit_tags(
-        self, X: Any, kind: str, y: NDArray[np.bool_], tags: NDArray[Any], names: Any, skip: Skip | None, queries: Any
+        self,
+        X: Any,
+        kind: str,
+        y: NDArray[np.bool_],
+        tags: NDArray[Any],
+        names: Any,
+        skip: Skip | None,
+        queries: Any,
+        chosen: Tensor,
     ) -> Self:
         for name in ("reject", "tune", "run_dir", "priors"):
             if getattr(self, name) not in (None, False, "equal"):
@@ -292,7 +310,7 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
                 raise InputError("There must be two or more examples that can be read, and are not copies.")
             vectors = self._name_vectors(encoder, tags)
             self.fitted_ = FittedValues(encoder, support.x, torch.from_numpy(y[support.rows]), support.names, vectors)
-        self.classes_ = tags
+        self.classes_, self.fitted_.chosen = tags, chosen[support.rows]
         return self
 
     # What fitting found.
@@ -315,7 +333,8 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
         fitted, y = self.fitted_, self.fitted_.y.cpu()
         if self.multilabel_:
             rows, logits = fitted.head.held_out
-            return y[rows].numpy(), (logits.sigmoid() >= fitted.head.threshold).numpy()
+            fair = ~fitted.chosen[rows]
+            return y[rows[fair]].numpy(), (logits[fair].sigmoid() >= fitted.head.threshold).numpy()
         rows, logits = fitted.held_out
         predicted = (logits + self.log_priors()).argmax(1) if len(rows) else rows
         if fitted.chosen.any() and len(alone := (y.bincount()[y] == 1).nonzero()[:, 0]):
@@ -442,15 +461,25 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
                 is_table = encoder.kind == "features"
                 inputs = row_reader(encoder).values(self._rows(labelled))[0] if is_table else list(labelled)
                 known = self._features_of(encoder, inputs, lambda *_: None)[1]
-            found = choose_inputs(x.flatten(1), known.flatten(1), slice(None), None, count, self.seed)
+            found = choose_inputs(
+                x.flatten(1), known.flatten(1), slice(None), None, count, self.seed, not encoder.has_columns
+            )
         return found._replace(positions=[considered[rows[i]] for i in found.positions])
 
     @torch.no_grad()
     def suggest_among(self, points: Tensor, doubt: Tensor, count: int) -> Suggestions:
         """`suggest`, for inputs that have been answered. `doubt` is 1 less the lead of each one's likeliest class."""
         fitted = self.fitted_
-        covering = fitted.chosen if not self.multilabel_ and fitted.chosen.any() else slice(None)
-        return choose_inputs(points, fitted.encoder.space(fitted.x, fitted.x), covering, doubt, count, self.seed)
+        covering = fitted.chosen if fitted.chosen.any() else slice(None)
+        return choose_inputs(
+            points,
+            fitted.encoder.space(fitted.x, fitted.x),
+            covering,
+            doubt,
+            count,
+            self.seed,
+            not fitted.encoder.has_columns,
+        )
 
     def _features_of(self, encoder: Encoder, inputs: Any, skip: Skip | None) -> tuple[list[int], Tensor]:
         if not (parts := list(self._embedded(encoder, inputs, len(inputs), encoder.chunk, skip))):

@@ -97,16 +97,23 @@ class Estimator(BaseEstimator):
         return rows_of(X, Reading(decimal=self.decimal, day_first=self.day_first))
 
     def _new_encoder(
-        self, X: Any, kind: str, y: Tensor | None, labels: NDArray[Any] | None = None, queries: Any = None
+        self,
+        X: Any,
+        kind: str,
+        y: Tensor | None,
+        labels: NDArray[Any] | None = None,
+        queries: Any = None,
+        targets: Values | None = None,
     ) -> tuple[Encoder, Any]:
         """An encoder that is fitted to these inputs, and the inputs as it takes them.
 
         Args:
             y: Numbers of classes, real or made from the targets, by which encodings can be compared.
             labels: The real classes, if there are any, which a column may give away.
+            targets: A regression's.
         """
         if kind == "features":
-            encoder, X = self._row_encoder(X, y, labels, queries)
+            encoder, X = self._row_encoder(X, y, labels, queries, targets)
         else:
             encoder = self._encoder(kind)
         self._placed(encoder).measure(X, y)
@@ -135,7 +142,12 @@ class Estimator(BaseEstimator):
         return ImageEncoder.published(self.backbone or DEFAULT_BACKBONE, self.size, self.squash, self.levels)
 
     def _row_encoder(
-        self, rows: RawTable | Values, y: Tensor | None, labels: NDArray[Any] | None, queries: Any
+        self,
+        rows: RawTable | Values,
+        y: Tensor | None,
+        labels: NDArray[Any] | None,
+        queries: Any,
+        targets: Values | None,
     ) -> tuple[Encoder, Values]:
         if isinstance(rows, RawTable):
             self.feature_names_in_ = np.array([name for name in rows.names if name not in (rows.label, REASON)], object)
@@ -150,7 +162,7 @@ class Estimator(BaseEstimator):
             queries = table_of(queries, table.names)
         declared = Declared(*(column_names(getattr(self, name)) for name in COLUMN_OPTIONS))
         others = table.without([REASON, *filter(None, [self.text])])
-        encoder, values = RowEncoder.fitted(others, declared, labels, queries)
+        encoder, values = RowEncoder.fitted(others, declared, labels, queries, targets)
         if self.text:
             texts = self._placed(self._encoder("text"))
             return RowsWithText.beside(encoder, texts, table.names[table.place(self.text)], table, y)

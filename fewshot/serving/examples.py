@@ -15,8 +15,8 @@ from datamodules.tables.raw import RawTable, joined
 from fewshot.serving.estimator import REASON
 from fewshot.serving.files import Entry, Files, is_table
 
-#: The reason of a row that replaces any earlier example with the same input.
-CORRECTED = "corrected"
+#: Starts the reason of a row that replaces an earlier example. That example's label follows it.
+CORRECTED = "corrected from "
 
 
 @dataclass
@@ -89,7 +89,8 @@ def read_examples(files: Files, paths: Sequence[Path], undecided: bool) -> Examp
         found.reasons += reasons
     if layout.kind == "features" and tables:
         found.table = _one_table(tables, layout.label, found.remarks)
-    return _corrected(found, layout.input_columns) if CORRECTED in found.reasons else found
+    corrects = any(reason.startswith(CORRECTED) for reason in found.reasons)
+    return _corrected(found, layout.input_columns) if corrects else found
 
 
 def _of_folder(folder: Path, files: Files) -> list[Entry]:
@@ -145,10 +146,16 @@ def _corrected(found: Examples, columns: Sequence[str]) -> Examples:
         keys = [x.resolve() if isinstance(x, Path) else " ".join(x.split()) for x in found.inputs]
     earlier: dict[object, list[int]] = {}
     for row, key in enumerate(keys):
-        if found.reasons[row] == CORRECTED and (replaced := earlier.pop(key, None)):
-            found.reasons[row] = found.reasons[replaced[0]]
-        earlier.setdefault(key, []).append(row)
+        own, reason = earlier.setdefault(key, []), found.reasons[row]
+        wrong = [other for other in own if f"{CORRECTED}{found.entries[other].label}" == reason]
+        # Equal rows may be separate observations, and equal texts or paths are copies.
+        for other in wrong[:1] if found.table else wrong:
+            found.reasons[row] = found.reasons[other]
+            own.remove(other)
+        own.append(row)
     kept = sorted(row for rows in earlier.values() for row in rows)
+    if len(kept) == len(keys):
+        return found
     remarks = [*found.remarks, f"Corrections replace {len(keys) - len(kept):,} earlier example(s)."]
     table = found.table.take(np.array(kept)) if found.table else None
     return Examples([found.entries[row] for row in kept], [found.reasons[row] for row in kept], table, remarks)

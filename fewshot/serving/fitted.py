@@ -100,6 +100,8 @@ class FittedValues:
 
     def __post_init__(self) -> None:
         self.y = self.y.to(self.x.device)
+        #: As in `Fitted`.
+        self.chosen = torch.zeros(len(self.y), dtype=torch.bool)
         self.head: Any
         if self.y.ndim == 1:
             self.estimator, self.head = "Regressor", KernelHead(self.x, self.y, self.encoder.has_columns, self.settings)
@@ -179,13 +181,19 @@ class Fitted:
             ]
         return Outcome(self.logits(features).cpu(), familiar, is_example, points)
 
+    def not_among(self, features: Tensor) -> list[int]:
+        """The examples that are not these inputs again. Rows that may be equal by chance are taken to be others."""
+        points = self.encoder.space(features, self.x)
+        radius = _SAME_ROW if self.encoder.kind == "features" else max(_SAME_ROW, self.ties.radius.item())
+        parts = (torch.cdist(part.double(), points.double()).amin(1) for part in self._space.split(_MOST_EXAMINED))
+        return ((torch.cat(list(parts)).cpu() > radius) | self.may_coincide).nonzero()[:, 0].tolist()
+
     def remarks(self) -> list[str]:
         remarks = [str(self.verdict)] if self.verdict else []
         if isinstance(self.head, NamedHead):
             unseen = len(self.head.names) - len(self.y.unique())
             remarks.append(
-                "The classes' names count as evidence"
-                + (f", and are all there is of {unseen:,} class(es)." if unseen else ".")
+                "The classes' names count as evidence" + (f". Classes with no example: {unseen:,}." if unseen else ".")
             )
         elif self.name_vectors is not None:
             remarks.append("The examples do not bear the classes' names out, so the names are not used.")

@@ -1,5 +1,6 @@
 """What a run that was trained with a task column predicts for each group: a number with its interval, or a label."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor
 from fewshot.adaptation.widths import Widths
 from fewshot.serving.groups import Groups, Row
 from fewshot.serving.held_out import leave_out
-from fewshot.training.intervals import adapted_or_prior, calibrate, forecaster
+from fewshot.training.intervals import Forecasting, adapted_or_prior, calibrate
 
 _FOLDS, _MOST_LEFT_OUT = 10, 4096
 # A task's own errors count for as much as all other tasks' once it has this many.
@@ -22,14 +23,25 @@ class GroupRegression(Groups):
     """Predictions in the target's units, with intervals."""
 
     @cached_property
+    def forecasting(self) -> Forecasting:
+        """What the run's validation tasks showed or, if it had none, the support table's."""
+        if stored := self.learner.history.forecasting:
+            return Forecasting.of(stored)
+        warnings.warn(
+            "This run has no calibration from validation tasks, so the intervals follow from the support rows alone. "
+            "Far from those rows, they may be too narrow. Train it again, with validation.",
+            stacklevel=1,
+        )
+        assert self.format
+        return calibrate(self.learner, len(self.format.inputs), list(self.tasks.values()))
+
+    @property
     def widths(self) -> Widths:
-        """Those of the run's validation tasks or, if it had none, of the support table's."""
-        stored = self.learner.history.widths
-        return Widths(**stored) if stored else calibrate(self.learner, list(self.tasks.values()))
+        return self.forecasting.widths
 
     def _answer(self, coverage: float, x: Tensor, y: Tensor, queries: Sequence[Tensor]) -> Tensor:
         """Each prediction, and half the width of its interval."""
-        mean, known = map(torch.cat, zip(*map(forecaster(self.learner, x, y), queries), strict=True))
+        mean, known = map(torch.cat, zip(*map(self.forecasting.forecaster(self.learner, x, y), queries), strict=True))
         return torch.stack([mean, self.widths.scales(known) * self._reach(coverage, x, y)], 1)
 
     def _reach(self, coverage: float, x: Tensor, y: Tensor) -> float:
@@ -38,7 +50,7 @@ class GroupRegression(Groups):
             return self.widths.quantile(coverage)
 
         def errors(kept: Tensor, out: Tensor) -> Tensor:
-            mean, known = forecaster(self.learner, x[kept], y[kept])(x[out])
+            mean, known = self.forecasting.forecaster(self.learner, x[kept], y[kept])(x[out])
             return (y[out, 0].cpu() - mean).abs() / self.widths.scales(known)
 
         found = leave_out(torch.zeros(len(y), dtype=torch.long), errors, _MOST_LEFT_OUT, _FOLDS).outputs

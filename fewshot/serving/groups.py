@@ -52,6 +52,7 @@ class Groups:
         self.task, self.classes = task or record["group"], record.get("classes", [])
         self.exact_labels, answer = record["exact_labels"], record.get("target") or files.layout.label
         self.tasks: dict[str, tuple[Tensor, Tensor]] = {}
+        self._other_columns = [*self.columns, answer, *record.get("left_out", ()), *ignore, files.id or ""]
         if self.texts:
             self.texts.use_cache(cached)
         if not support:
@@ -62,8 +63,8 @@ class Groups:
             named = [self.task] if any(part.has(self.task) for part in tables) else []
             table = joined(tables, [*self.columns, answer, *named])
         if not table.has(self.task):
-            self._require_one_task(table, [*self.columns, answer, *record.get("left_out", ()), *ignore])
-        tasks = answered_rows(table, answer, self._tasks_of(table))
+            warnings.warn(f"{self._require_one_task(table)}, so all its rows are taken as one task.", stacklevel=1)
+        tasks = answered_rows(table, answer, self._tasks_of(table), bool(self.classes))
         if max(map(len, tasks.values())) > MOST_AT_ONCE["features"]:
             raise InputError(
                 f"{table.source} is over the limit of {MOST_AT_ONCE['features']:,} support rows for one task."
@@ -74,14 +75,14 @@ class Groups:
             x, y = (rows := self._inputs(table, with_target=True))[:, :-1], rows[:, -1:]
         self.tasks = {name: (x[own], y[own].to(x.device)) for name, own in tasks.items()}
 
-    def _require_one_task(self, table: RawTable, known: list[str]) -> None:
+    def _require_one_task(self, table: RawTable) -> str:
         """A column that training did not have, and whose values repeat, may be the task column renamed."""
         missing = f"{table.source} has no column {self.task!r}, which named the tasks in training"
-        accounted = set(map(folded, known))
+        accounted = set(map(folded, self._other_columns))
         for name in table.names:
             if folded(name) not in accounted and 1 < len(set(table.texts(name))) < len(table):
                 raise InputError(f"{missing}. If {name!r} does, give --task. If it does not, name it in --ignore.")
-        warnings.warn(f"{missing}, so all its rows are taken as one task.", stacklevel=1)
+        return missing
 
     @torch.no_grad()
     def _inputs(self, table: RawTable, with_target: bool = False, are_queries: bool = False) -> Tensor:
@@ -121,6 +122,8 @@ class Groups:
     ) -> tuple[RawTable, Tensor]:
         """The query table, and numbers for each row. `answer` takes a task's support set and batches of queries."""
         table = self.files.query_table(query, self.columns)
+        if not table.has(self.task) and self.tasks and "" not in self.tasks:
+            self._require_one_task(table)
         inputs, tasks = self._inputs(table, are_queries=True), self._tasks_of(table)
         if len(tasks) > 1 and "" in self.tasks:
             raise InputError(f"{query} names {len(tasks)} tasks, so the support table needs a {self.task!r} column.")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from fewshot.serving.held_out import HeldOut
 
 # These were chosen on Banking77's and CIFAR-100's training sets, and CLINC150's validation set.
 _SHARPNESS, _SHARPEST = 20.0, 120.0
+# Names of texts, with no example beside them, are less sure than their cosines suggest.
+_ALONE = 0.7
 _SHARE_OF_COSINES = {"text": 0.15, "image": 0.55}
 _SPREAD_OF_WEIGHTS, _LEAST_TRUST = 0.5, 0.15
 # What share of the names may be wrong or empty, with the prior chance of each.
@@ -20,12 +23,20 @@ _WRONG_SHARES = {0.03: 0.5, 0.2: 0.1, 0.4: 0.05, 0.6: 0.05, 0.8: 0.05, 1.0: 0.25
 _SHORTEST_WORD = 3
 
 
-def spelled_out(labels: Sequence[object], descriptions: Mapping[str, str]) -> list[str] | None:
+def _words(label: object) -> str:
+    return re.sub(r"[_\-/.\s]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(label))).strip()
+
+
+def plain_name(label: object) -> str:
+    """The same for `card_arrival`, `cardArrival` and `Card arrival`."""
+    return _words(label).casefold() if _has_word(str(label)) else str(label)
+
+
+def spelled_out(labels: Sequence[object], descriptions: Mapping[Any, str]) -> list[str] | None:
     """`card_arrival` and `cardArrival` as words, each with its description. `None` for codes, such as B2."""
-    names = []
+    names, descriptions = [], {plain_name(label): text for label, text in descriptions.items()}
     for label in map(str, labels):
-        words = re.sub(r"[_\-/.\s]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label)).strip()
-        description = descriptions.get(label)
+        words, description = _words(label), descriptions.get(plain_name(label))
         names.append(f"{words}: {description}" if description and _has_word(words) else description or words or label)
     return names if 2 * sum(map(_has_word, names)) > len(names) else None
 
@@ -94,6 +105,8 @@ class NamedHead:
             cosines += (1 - cosines) * unseen**2
             trust = 1.0 if unseen else trust_in(names, x, y)
             mixture = torch.tensor([trust * (1 - cosines), trust * cosines, 1 - trust])
+            if kind != "image" and not len(y):
+                mixture *= _ALONE
             if len(rows):
                 named = scores @ weights.to(scores)
                 plain = self.plain.held_out.outputs if self.plain else torch.zeros_like(named)

@@ -66,7 +66,8 @@ class Cards:
 
     def __init__(self, report: Report, job: Job, template: Any) -> None:
         self.job, self.template, self.room, self.images = job, template, _BYTES_OF_CARDS, _MOST_IMAGES
-        encoder = report.fitted.encoder
+        # If a card can show every class, a key means the same on all cards.
+        encoder, self.keeps_order = report.fitted.encoder, len(report.classes) <= CHOICES
         format = getattr(encoder, "reader", encoder).format if encoder.kind == "image" else None
         self.format: ImageFormat | None = format and replace(format, size=_THUMBNAIL)
 
@@ -91,6 +92,8 @@ class Cards:
             values = [(name, cell[:_CHARACTERS_SHOWN]) for name, cell in cells.items()][:_VALUES_SHOWN]
         name = subject.name if len(subject.name) <= _CHARACTERS_SHOWN else f"{subject.name[:_CHARACTERS_SHOWN]}…"
         key = digest_of(ascii((subject.name, cells)).encode())
+        if self.keeps_order:
+            subject = subject._replace(ranked=sorted(subject.ranked))
         card = self.template.card(
             subject, name, values, self._thumbnail(subject.name), key, row if len(row) <= _BYTES_OF_A_ROW else ""
         )
@@ -124,7 +127,7 @@ def _held_out_examples(report: Report, job: Job) -> list[Subject]:
     """Those that the rest take for another class, the surest first."""
     entries = {name: entry for i, entry in enumerate(job.examples) for name in _names_of(entry, i)}
     return [
-        Subject(entries.get(name), name, given, ranked[:CHOICES], CORRECTED)
+        Subject(entries.get(name), name, given, ranked[:CHOICES], CORRECTED + given)
         for name, given, ranked in report.mistaken(CHOICES)
     ]
 
@@ -144,7 +147,9 @@ def render(report: Report, job: Job) -> bytes:
     environment.filters["percent"] = "{:.0%}".format
     cards, mistaken = Cards(report, job, environment.get_template("card.html").module), _held_out_examples(report, job)
     suggested = cards.of(_of_query(*pair) for pair in report.suggested(_SUGGESTED))
-    suspects = cards.of([subject for subject in mistaken if subject.ranked[0][1] > 0.5][:_SUSPECTS])
+    # Where mistakes are common, most are of inputs that are only hard.
+    sure = 0.5 if 5 * len(mistaken) <= max(10, len(report.fitted.held_out.rows)) else 0.8
+    suspects = cards.of([subject for subject in mistaken if subject.ranked[0][1] > sure][:_SUSPECTS])
     pairs: dict[tuple[str, str], list[Subject]] = {pair: [] for pair, _ in report.confused_pairs()[:_PAIRS]}
     for subject in (*mistaken, *map(_of_query, report.wrong)):
         pairs.get((report.known(subject.given or ""), subject.ranked[0][0]), []).append(subject)

@@ -10,20 +10,23 @@ from scipy.stats import rankdata
 from sklearn.base import RegressorMixin, TransformerMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
 
 from datamodules.errors import InputError, require_at_most
 from fewshot.adaptation.precision import exact_kernels, usable_device
 from fewshot.serving.estimator import MOST_EXAMPLES, Estimator
 from fewshot.serving.fitted import FittedValues, embed_support
+from fewshot.serving.held_out import leave_out
 from fewshot.serving.inputs import Skip, require_finite
+from fewshot.serving.kernel_head import KernelHead
 
-_BINS = 3
+_BINS, _MOST_REFITTED, _FOLDS = 3, 200, 10
 
 
 class Regressor(RegressorMixin, TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Predicts a number, with an interval, for a table's rows, texts or images, from a few examples.
 
-    Example:
+    Examples:
         >>> regressor = fewshot.Regressor().fit([[0.5], [1.2], [2.1], [3.6], [4.4]], [1.0, 2.4, 4.2, 7.2, 8.8])
         >>> regressor.predict([[2.5]]).round().tolist()
         [5.0]
@@ -31,7 +34,7 @@ class Regressor(RegressorMixin, TransformerMixin, Estimator, auto_wrap_output_ke
     Its arguments are those of `Classifier`.
 
     Attributes:
-        held_out_r2_: The R² of the examples, when each is predicted by the rest.
+        held_out_r2_: The R² of the examples, when each is predicted by the rest, or with up to 200 by nine tenths.
     """
 
     def __init__(
@@ -74,7 +77,7 @@ class Regressor(RegressorMixin, TransformerMixin, Estimator, auto_wrap_output_ke
         # Low, middle and high targets stand in for classes, where encodings are compared.
         bins = np.unique((rankdata(y) - 1) * _BINS // len(y), return_inverse=True)[1]
         with torch.no_grad(), exact_kernels(usable_device(self.device)):
-            encoder, X = self._new_encoder(X, kind, torch.from_numpy(bins), None, queries)
+            encoder, X = self._new_encoder(X, kind, torch.from_numpy(bins), None, queries, y)
             support = embed_support(encoder, X, y.tolist(), names, skip)
             if len(support.rows) < 2:
                 raise InputError("There must be two or more examples that can be read, and are not copies.")
@@ -83,8 +86,16 @@ class Regressor(RegressorMixin, TransformerMixin, Estimator, auto_wrap_output_ke
 
     @property
     def held_out_r2_(self) -> float:
-        rows, predictions = self.fitted_.head.held_out
-        return float(r2_score(self.fitted_.y[rows].cpu(), predictions))
+        x, y, head = self.fitted_.x, self.fitted_.y, self.fitted_.head
+        rows, predictions = head.held_out
+        if 2 < len(y) <= _MOST_REFITTED:  # With few examples, the kernel's settings would remember those left out.
+
+            def refitted(kept: Tensor, out: Tensor) -> Tensor:
+                return KernelHead(x[kept], y[kept], self.fitted_.encoder.has_columns)(x[out])[:, 0]
+
+            with torch.no_grad():
+                rows, predictions = leave_out(torch.zeros(len(y), dtype=torch.long), refitted, len(y), _FOLDS)
+        return float(r2_score(y[rows].cpu(), predictions))
 
     def answers(
         self, inputs: Iterable[Any], count: int, skip: Skip | None = None

@@ -84,7 +84,7 @@ for (const card of cards) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     if (event.target === other) {
       if (event.key !== "Enter") return;
-      setLabel(card, other.value.trim());
+      if (other.value.trim()) setLabel(card, other.value.trim());
       moveOn(card, 1);
     } else if (/^\d$/.test(event.key) && buttons[event.key - 1]) {
       setLabel(card, buttons[event.key - 1].value);

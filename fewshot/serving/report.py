@@ -13,7 +13,7 @@ from fewshot.serving.labelling import Labelled
 from fewshot.serving.suggesting import sample_of
 
 _SAMPLED, _MOST_WRONG, _MOST_REJECTED, _FEWEST_MEMBERS = 4000, 2000, 60, 10
-_NONE = ""
+_FEWEST_AUDITED, _NONE = 5, ""
 
 
 @dataclass
@@ -105,8 +105,9 @@ class Report:
         method = "Held-out" if verdict and verdict.kept else "Leave-one-out"
         if not self.fitted.chosen.any():
             return f"{method} accuracy on the support set: {self.support}" if self.support.total else None
-        if not self.support.total:
-            return "No accuracy can be estimated, since no example was chosen at random."
+        if (total := self.support.total) < _FEWEST_AUDITED:
+            right = self.support.right
+            return f"Too few examples were chosen at random to tell the accuracy yet ({right} of {total} right)."
         return f"{method} accuracy on the examples that were chosen at random (the audit): {self.support}"
 
     def query_lines(self) -> list[str]:

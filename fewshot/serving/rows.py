@@ -65,10 +65,12 @@ class RowEncoder(Encoder):
         self._embedding = embedding
 
     @classmethod
-    def fitted(cls, table: RawTable, declared: Declared, labels: Any, queries: RawTable | None) -> tuple[Self, Values]:
+    def fitted(
+        cls, table: RawTable, declared: Declared, labels: Any, queries: RawTable | None, targets: Values | None = None
+    ) -> tuple[Self, Values]:
         """The encoder of a support table, with each column on its own scale, and that table's values."""
         format, values = fit_format(
-            table, TableFormat([], table.label), declared, np.arange(len(table)), labels, queries
+            table, TableFormat([], table.label), declared, np.arange(len(table)), labels, queries, targets=targets
         )
         if not queries and (names := [x for x in format.features if format.column(x).suspicion == "ordering"]):
             warnings.warn(

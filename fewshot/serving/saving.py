@@ -40,7 +40,7 @@ def to_bytes(fitted: Fitted | FittedValues, about: Record) -> bytes:
         "encoder", encoder.tensors()
     )
     if isinstance(fitted, FittedValues):
-        tensors["settings"] = fitted.settings
+        tensors |= {"settings": fitted.settings, "chosen": fitted.chosen}
     else:
         tensors |= _tensors_of_classes(fitted)
     record = {
@@ -92,9 +92,9 @@ def from_bytes(
     x, y = tensors["x"].to(encoder.device), tensors["y"].to(encoder.device)
     names = tensors["name_vectors"].to(x.device) if "name_vectors" in tensors else None
     if "members" not in tensors:
-        return FittedValues(encoder, x, y, record["names"], names, tensors.get("settings"), record["columns"]), record[
-            "about"
-        ]
+        values = FittedValues(encoder, x, y, record["names"], names, tensors.get("settings"), record["columns"])
+        values.chosen = tensors["chosen"]
+        return values, record["about"]
     calibration = (
         Calibration(tensors["weights"], *map(tensors.get, Calibration._fields[1:])) if "weights" in tensors else None
     )

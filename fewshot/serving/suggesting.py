@@ -34,7 +34,13 @@ def sample_of(size: int, seed: int, most: int = MOST_CONSIDERED) -> list[int]:
 
 
 def choose_inputs(
-    pool: Tensor, labelled: Tensor, covering: Tensor | slice, doubt: Tensor | None, count: int, seed: int
+    pool: Tensor,
+    labelled: Tensor,
+    covering: Tensor | slice,
+    doubt: Tensor | None,
+    count: int,
+    seed: int,
+    typical: bool = True,
 ) -> Suggestions:
     """Up to `count` rows of `pool`: a few at random, and the most typical input of each region that needs a label.
 
@@ -46,6 +52,8 @@ def choose_inputs(
         covering: Which of those count as covering their region. Were the audit's to, the rounds after it would avoid
             their neighbours, and the audit would understate the accuracy.
         doubt: From 0 to 1 for each input, if there is a classifier. An input counts in proportion.
+        typical: Whether to take each region's most typical input, or any. A table's typical rows would hide how its
+            columns vary, which the head must learn.
     """
     centre = pool.mean(0)
     pool, labelled = (pool - centre).float().cpu(), (labelled.to(centre) - centre).float().cpu()
@@ -73,8 +81,10 @@ def choose_inputs(
     gaps = _nearest(points, fixed)
     starts = _facilities(points, gaps, weights, is_free, count - len(audit))
     chosen = []
+    chances = torch.from_numpy(Draws(seed, "members", [len(labelled)]).uniform(len(pool))[0]) ** (1 / weights)
     for members in _regions(points, points[starts], gaps, weights).T if starts else ():
         middle = (members * weights) @ pool / (members @ weights).clamp_min(1e-9)
+        middle = middle if typical else pool[(members * chances).argmax()]
         if (row := take(map(int, (pool - middle).square().sum(1).argsort()))) is not None:
             chosen.append(row)
     reasons = [UNCERTAIN if doubt is not None and doubt[row] > doubt.median() else TYPICAL for row in chosen]

@@ -15,7 +15,15 @@ STATISTIC = "statistic/"
 
 
 def interval(values: Tensor) -> dict[str, float]:
-    """The mean, and the half-width of its 95% interval by Student's t."""
+    """The mean, and the half-width of its 95% interval by Student's t.
+
+    Examples:
+        >>> fewshot.interval(torch.tensor([1.0, 2.0, 3.0]))["mean"]
+        2.0
+
+    Args:
+        values: (episodes,) scores.
+    """
     spread = values.std().item() * float(stdtrit(len(values) - 1, 0.975)) if len(values) > 1 else math.nan
     return {"mean": values.mean().item(), "ci95": spread / math.sqrt(len(values))}
 
@@ -29,6 +37,10 @@ def median(values: Tensor) -> float:
 @dataclass
 class Scores:
     """Query scores of one evaluation.
+
+    Examples:
+        >>> fewshot.Scores([0, 1], {"loss": torch.tensor([[4.0, 1.0], [2.0, 1.0]])}, 2).scalars()
+        {'loss': 1.0, 'loss_before': 3.0}
 
     Attributes:
         steps: The adaptation steps that were scored. A method without steps has the single entry 0.

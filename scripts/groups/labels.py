@@ -20,11 +20,12 @@ TABLES = {
     "test": {
         "Verbal aggression by person": of_r("lme4", "VerbAgg", "id Anger Gender btype situ mode r2"),
         "Union membership by worker": of_r("plm", "Males", "nr school exper married wage union"),
-        "Toenail infection by patient": of_r("HSAUR", "toenail", "patientID treatment time outcome"),
+        "Prenatal care by community": of_r("mlmRev", "guPrenat", "cluster childAge motherAge indig momEd TV prenat"),
         "Contraception by district": of_r("mlmRev", "Contraception", "district livch age urban use"),
     },
     "validation": {
         "Minority pupils by school": of_r("mlmRev", "Hsb82", "school sx ses mAch minrty"),
+        "Vaccination by community": of_r("mlmRev", "guImmun", "comm kid2p mom25p ord ethn momEd rural immun"),
         "Bacteria by child": of_r("MASS", "bacteria", "ID trt week y"),
         "Pupils' sex by school": of_r("mlmRev", "Chem97", "school score age gcsescore gender"),
     },

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import doctest
 import inspect
 
 import numpy as np
@@ -42,13 +41,6 @@ def test_every_method_is_listed():
     others = fewshot.GaussianLearner, fewshot.MixedLogistic  # test_distributions.py holds these to the contract.
     classifying = {cls for cls in LEARNERS if issubclass(cls, fewshot.MetaLearner) and not issubclass(cls, others)}
     assert {type(make(conv)) for make in METHODS.values()} | set(TRANSDUCTIVE) == classifying
-
-
-@pytest.mark.parametrize("cls", sorted(LEARNERS, key=str), ids=lambda cls: cls.__name__)
-def test_the_docstrings_example_runs(cls):
-    [example] = doctest.DocTestFinder(recurse=False).find(cls, globs={"fewshot": fewshot, "datamodules": datamodules})
-    outcome = doctest.DocTestRunner().run(example)
-    assert outcome.attempted and not outcome.failed
 
 
 class Blobs(datamodules.EpisodicDataModule):

@@ -12,7 +12,15 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def blocks(page):
-    return re.findall(r"```(bash|python)\n(.*?)```", (REPOSITORY / page).read_text("utf-8"), re.DOTALL)
+    """Each example's language, the file that it is to be saved as, and its code."""
+    text = (REPOSITORY / page).read_text("utf-8")
+    return re.findall(r"""```(bash|python)(?: title="(.*?)")?\n(.*?)```""", text, re.DOTALL)
+
+
+def shortened(line):
+    """A tutorial's command, with fewer steps and episodes, and its runs one after another in this process."""
+    line = re.sub(r"max_steps \d{4,}", "max_steps 2 --data.val_episodes 2 --data.test_episodes 4", line)
+    return line.replace(" --seed_everything 2", "") + " --jobs 1" * line.endswith("runs/waves")
 
 
 @pytest.fixture
@@ -29,16 +37,20 @@ def files(cli, photos, tiny_timm, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        "runs",
-        "data",
-        "own-data",
-        "own-method",
-        "labelling",
-        "regression",
-        "reinforcement",
-        "lightning",
-        "learn2learn",
-        "../README",
+        *[
+            "runs",
+            "data",
+            "own-data",
+            "own-method",
+            "labelling",
+            "regression",
+            "reinforcement",
+            "lightning",
+            "learn2learn",
+            "../README",
+        ],
+        "concepts",
+        *(f"tutorials/{path.stem}" for path in sorted(REPOSITORY.glob("docs/tutorials/*"))),
     ],
 )
 def test_a_pages_examples_run(page, cli, files):
@@ -46,14 +58,14 @@ def test_a_pages_examples_run(page, cli, files):
         pytest.importorskip("learn2learn", reason="scripts/test.sh installs learn2learn")
     examples = [block for block in blocks(f"docs/{page}.md") if page != "../README" or block[0] == "python"]
     assert examples
-    for language, code in examples:
+    for language, file, code in examples:
         if language == "python":
             exec(code, {"__name__": "example"})
-            Path("my_method.py").write_text(code, "utf-8")
+            Path(file or "my_method.py").write_text(code, "utf-8")
             continue
         for line in code.splitlines():
             try:
-                status = cli(line.removeprefix("fewshot "))
+                status = cli(shortened(line).removeprefix("fewshot "))
             except SystemExit as stop:  # After printing help.
                 status = stop.code
             assert status == 0, line
@@ -61,7 +73,7 @@ def test_a_pages_examples_run(page, cli, files):
 
 
 @pytest.mark.parametrize(
-    "page", [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))], ids=lambda p: p.stem
+    "page", [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))], ids=lambda p: p.stem
 )
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):

@@ -17,7 +17,7 @@ class AlphaTIM(TIM):
 
     Veilleux, Boudiaf, Piantanida and Ben Ayed, "Realistic Evaluation of Transductive Few-Shot Learning", 2021.
 
-    Example:
+    Examples:
         >>> learner = fewshot.AlphaTIM(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

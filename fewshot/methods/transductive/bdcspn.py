@@ -21,7 +21,7 @@ class BDCSPN(TransductiveLearner):
 
     Liu, Song and Qin, "Prototype Rectification for Few-Shot Learning", 2020.
 
-    Example:
+    Examples:
         >>> learner = fewshot.BDCSPN(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

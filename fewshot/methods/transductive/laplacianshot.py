@@ -23,7 +23,7 @@ class LaplacianShot(TransductiveLearner):
 
     Ziko, Dolz, Granger and Ben Ayed, "Laplacian Regularized Few-Shot Learning", 2020.
 
-    Example:
+    Examples:
         >>> learner = fewshot.LaplacianShot(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -23,7 +23,7 @@ class PTMAP(TransductiveLearner):
 
     Hu, Gripon and Pateux, "Leveraging the Feature Distribution in Transfer-based Few-Shot Learning", 2021.
 
-    Example:
+    Examples:
         >>> learner = fewshot.PTMAP(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

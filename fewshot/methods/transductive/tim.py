@@ -24,7 +24,7 @@ class TIM(TransductiveLearner):
 
     Boudiaf, Ziko, Rony, Dolz, Piantanida and Ben Ayed, "Transductive Information Maximization", 2020.
 
-    Example:
+    Examples:
         >>> learner = fewshot.TIM(fewshot.MLP(40))
         >>> x, y, queries, _ = datamodules.Subspace().episode("val", 0)
         >>> learner.adapt(x, y)(queries).shape

@@ -123,6 +123,7 @@ def test_pixels_are_an_images_own_and_no_image_is_in_two_splits(photos, tmp_path
         data = datamodules.Pixels(root, size=8, shots=10)
         rows = [np.concatenate(list(data.tasks(split).classes.values())) for split in ("train", "val", "test")]
         assert len(np.unique(np.concatenate(rows))) == sum(map(len, rows)) == len(files)
+    assert datamodules.Pixels(flat, size=16).tasks("test").classes.keys() == data.tasks("test").classes.keys()
     x, y, queries, targets = data.episode("test", 0)
     place = ((torch.cat([x, queries]) + 1) * 3.5).round().long()
     image = torch.full((8, 8, 3), -1.0).index_put(tuple(place.T), torch.cat([y, targets]))
@@ -153,3 +154,34 @@ def test_groups_that_give_equal_answers_by_chance_are_no_leak(cli):
     pd.DataFrame(rows).to_csv("answers.csv", index=False)
     columns = "--data.root answers.csv --data.task person --data.label agrees --data.features [age,item]"
     assert cli(f"fit --preset table-maml {columns} --run_dir run --trainer.max_steps 1 {QUICK}") == 0
+
+
+def test_other_columns_do_not_hide_how_far_a_forecast_reaches_and_a_new_group_gets_the_common_line(cli):
+    def with_noise(frame):
+        noise = np.random.default_rng(len(frame)).normal(size=(len(frame), 8))
+        return frame.join(pd.DataFrame(noise).add_prefix("z"))
+
+    with_noise(growth(120)).to_csv("birds.csv", index=False)
+    columns = "--data.root birds.csv --data.task bird --data.target mass"
+    cli(f"fit --preset table-ridge {columns} --run_dir run --trainer.max_steps 60 {QUICK}")
+    new = with_noise(growth(150, 1000))
+    new[new.day < 3].to_csv("support.csv", index=False), (later := new[new.day >= 3]).to_csv("query.csv", index=False)
+    cli(f"{PREDICT} --support support.csv")
+    assert later.mass.between((out := pd.read_csv("out.csv")).lower.values, out.upper.values).mean() > 0.8
+    cli(PREDICT)
+    assert np.polyfit(later.day, pd.read_csv("out.csv").prediction, 1)[0] == pytest.approx(2, abs=0.3)
+    (
+        new[:3].to_csv("support.csv", index=False),
+        later.rename(columns={"bird": "animal"}).to_csv("query.csv", index=False),
+    )
+    with pytest.raises(InputError, match="If 'animal' does, give --task"):
+        cli(f"{PREDICT} --support support.csv")
+
+
+def test_none_is_a_label_and_one_number_in_two_spellings_is_refused(tmp_path):
+    (frame := sites(15).replace("well", "None")).to_csv(path := tmp_path / "t.csv", index=False)
+    data = datamodules.Table(path, task="site", label="outcome")
+    assert data.shared_labels == ["None", "ill"] and sum(map(len, data.tasks("test").classes.values())) == 100
+    frame.replace({"s1": "13", "s2": "13.0"}).to_csv(path, index=False)
+    with pytest.raises(InputError, match=r"'13\.0'.*'13'"):
+        datamodules.Table(path, task="site", label="outcome").tasks("train")

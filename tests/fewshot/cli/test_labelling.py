@@ -70,7 +70,7 @@ def test_the_command_a_list_of_paths_a_saved_file_and_an_export_all_equal_the_cl
     cli("predict --classifier saved --query query --output out.csv --top 3")
     assert rows("out.csv") == table
     cli("export --classifier saved --output model.pt2")
-    pixels = torch.from_numpy(np.stack([classifier.fitted_.encoder.format.read(path) for path in queries])) / 255
+    pixels = torch.from_numpy(np.stack([classifier.fitted_.encoder.format.read(Path(path)) for path in queries])) / 255
     assert torch.export.load("model.pt2").module()(pixels).softmax(1).detach() == pytest.approx(chances, abs=1e-3)
 
 

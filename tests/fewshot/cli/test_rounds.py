@@ -194,7 +194,7 @@ def test_the_page_takes_labels_by_keyboard_keeps_them_and_feeds_the_next_round(c
     cards.filter(has_text="</script>").locator("input").focus()
     page.keyboard.type("brand new\n")
     cards.filter(has_text="w0 w0 w70").focus(), page.keyboard.press("1")
-    page.locator("#suspects ~ .sheet .card").filter(has_text="w1 w1 w11").get_by_role("button").first.click()
+    page.locator("#suspects ~ .sheet .card").filter(has_text="w1 w1 w11").locator('button[value="p"]').click()
     page.reload()
     assert page.get_by_role("status").inner_text() == "3 labelled"
     with page.expect_download() as download:
@@ -225,3 +225,59 @@ def test_a_page_of_many_wide_rows_and_classes_is_small_and_has_every_class(cli, 
     assert page.locator("#by-class ~ .row").count() == 300 and path.stat().st_size < 450_000
     row = int(page.locator(".card .input").first.inner_text().removeprefix("row "))
     assert float(page.locator(".card dd").first.inner_text()) == pytest.approx(frame.c0[row - 1] + 0.5)
+
+
+def test_a_correction_replaces_one_row_and_the_label_stays_no_feature(cli, capsys):
+    random = np.random.default_rng(0)
+    noise = pd.DataFrame(
+        {
+            "plan": random.choice(["a", "b"], 60),
+            "shop": random.choice(["x", "y"], 60),
+            "label": random.integers(2, size=60),
+        }
+    )
+    noise.to_csv("s.csv", index=False)
+    noise[:1].assign(label=1 - noise.label[0], suggested_as=f"corrected from {noise.label[0]}").to_csv(
+        "round-3.csv", index=False
+    )
+    cli("predict --support s.csv --support round-3.csv --query s.csv --output out.csv --report r")
+    assert (
+        "replace 1 earlier" in capsys.readouterr().out and "--support round-4.csv" in Path("r/index.html").read_text()
+    )
+    assert (pd.read_csv("out.csv").label == noise.label).mean() < 0.75
+
+
+def test_an_example_that_is_added_again_counts_once_with_its_new_label(cli):
+    pool = blobs(40).drop(columns="note")
+    fewshot.Classifier().fit(pool.drop(columns="label"), pool.label == "k0").save("m")
+    pool[:3].assign(label=False).to_csv("again.csv", index=False)
+    cli("predict --classifier m --support again.csv --save more")
+    y = fewshot.Classifier.load("more").fitted_.y
+    assert len(y) == 40 and y.sum() == (pool.label[3:] == "k0").sum() < (pool.label == "k0").sum()
+
+
+def test_a_pool_in_another_encoding_or_with_decimal_commas_makes_the_round_trip(cli, capsys):
+    Path("eu.csv").write_text("w;h\n" + "".join(f"{i % 7},{i % 9};{i % 5},{i % 3}\n" for i in range(40)))
+    cli("suggest --query eu.csv --count 4 --output eu-next.csv")
+    assert pd.read_csv("eu-next.csv").columns.tolist() == ["w", "h", "label", "suggested_as"]
+    blobs(40).drop(columns="label").assign(note=["Köln", "Zürich"] * 20).to_csv(
+        "pool.csv", index=False, encoding="cp1252"
+    )
+    cli("suggest --query pool.csv --encoding cp1252 --count 8 --output next.csv")
+    (chosen := pd.read_csv("next.csv")).assign(label=chosen.note).to_csv("next.csv", index=False, encoding="utf-8-sig")
+    cli("predict --support next.csv --query pool.csv --encoding cp1252 --output out.csv")
+    assert set(pd.read_csv("out.csv").label) == {"Köln", "Zürich"} and Path("next.csv").read_bytes()[0] == 0xEF
+
+
+def test_a_name_in_another_spelling_is_the_same_class(tiny_bert):
+    names = {"card arrival": "w1", "Money back": "w2", "other": ""}
+    classifier = fewshot.Classifier(tiny_bert, classes=names).fit(["w1", "w2"], ["card_arrival", "money_back"])
+    assert classifier.classes_.tolist() == ["card_arrival", "money_back", "other"]
+
+
+def test_a_month_is_a_feature_of_a_regression_and_a_number_given_after_sorting_is_not():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"n": range(1, 25), "promo": random.normal(size=24)})
+    sales = 100 + 5 * frame.n.to_numpy() + random.normal(0, 10, 24)
+    used = [fewshot.Regressor().fit(frame, y).columns_used() for y in (sales, np.sort(sales), random.normal(size=24))]
+    assert used == [["n", "promo"], ["promo"], ["promo"]]
