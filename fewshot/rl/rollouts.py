@@ -111,5 +111,5 @@ def _blame_environment(tasks: Environments, alive: Tensor, outputs: Tensor, befo
         task, _, step = faults[0]
         raise InputError(
             f"The environment gave an observation or a reward that is NaN or infinite, at step {step + 1} of "
-            f"{tasks.draws.stream} task {tasks.draws.indices[task]}. Mend the environment."
+            f"{tasks.draws.stream} task {tasks.draws.indices[task]}. Correct the environment."
         )

@@ -1,4 +1,4 @@
-"""Labels and their shares, and refusing those that are more likely to be gaps, measurements or tags than classes."""
+"""Labels and their shares, and refusing those that are more likely to be missing values, measurements or tags than classes."""
 
 import re
 import warnings

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -49,6 +51,35 @@ def test_several_writers_and_a_damaged_file_change_no_answer(file):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(embedded, [range(start, start + 60) for start in range(0, 400, 20)]))
     assert embedded(range(440)) == 0
+
+
+WRITER = """
+import itertools, sys
+from datamodules.storage.embeddings import EmbeddingCache
+
+for batch in itertools.count():
+    keys = [f"{sys.argv[1]} {batch} {i}".encode() for i in range(50)]
+    EmbeddingCache("model").put({key: key * 100 for key in keys})
+    print(batch, flush=True)
+"""
+
+
+def test_two_writers_that_are_killed_leave_every_finished_batch_and_no_part_of_another(monkeypatch):
+    monkeypatch.delenv("FEWSHOT_EMBEDDINGS_GB", raising=False)
+    writers = {name: subprocess.Popen([sys.executable, "-c", WRITER, name], stdout=subprocess.PIPE) for name in "ab"}
+    try:
+        for writer in writers.values():
+            assert [int(writer.stdout.readline()) for _ in range(5)] == list(range(5))
+    finally:
+        for writer in writers.values():
+            writer.kill()
+    for name, writer in writers.items():
+        finished = 5 + len(writer.stdout.read().split())
+        writer.communicate()
+        keys = [f"{name} {batch} {i}".encode() for batch in range(finished + 1) for i in range(50)]
+        found = EmbeddingCache("model").get(keys)
+        assert len(found) in (50 * finished, 50 * (finished + 1))
+        assert all(value == key * 100 for key, value in found.items())
 
 
 def test_an_image_is_embedded_once_under_any_name_and_again_when_it_or_the_model_changes(
