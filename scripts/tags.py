@@ -29,7 +29,7 @@ def main() -> None:
     fewshot.configure_process()
     warnings.simplefilter("ignore")
     table = pd.read_csv(options.file, keep_default_na=False)
-    tags = table["intents"].str.get_dummies(";")
+    tags = table["intents"].str.get_dummies(";").drop(columns="", errors="ignore")
     # The published 10-fold setting: two of the 20 folds are the examples, and the rest are scored.
     found = [scores(table["text"], tags, (table["fold"] // 2 == fold).to_numpy()) for fold in range(10)]
     print("Ours {:.3f}, logistic regression {:.3f}".format(*np.mean(found, 0)))

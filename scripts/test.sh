@@ -20,5 +20,5 @@ fi
 .venv/bin/ruff format --check .
 .venv/bin/mypy
 .venv/bin/lint-imports --no-cache
-.venv/bin/mkdocs build 
+NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build
 .venv/bin/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

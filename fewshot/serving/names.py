@@ -37,7 +37,8 @@ def spelled_out(labels: Sequence[object], descriptions: Mapping[Any, str]) -> li
     names, descriptions = [], {plain_name(label): text for label, text in descriptions.items()}
     for label in map(str, labels):
         words, description = _words(label), descriptions.get(plain_name(label))
-        names.append(f"{words}: {description}" if description and _has_word(words) else description or words or label)
+        name = words or label.strip() or "none"  # pandas' `get_dummies` gives an empty cell a tag with no name.
+        names.append(f"{words}: {description}" if description and _has_word(words) else description or name)
     return names if 2 * sum(map(_has_word, names)) > len(names) else None
 
 
