@@ -58,6 +58,7 @@ class TaskFamily(TaskStream):
         """Whatever the tasks depend on, as primitives. Results can be compared only where it is equal."""
 
     def environments(self, split: Split, indices: Sequence[int]) -> Environments:
+        """The tasks at these places in a split, as one batch."""
         return self.draw(Draws(self._seed(split), split, indices))
 
     def task(self, split: Split, index: int) -> Environments:
@@ -75,10 +76,12 @@ class TaskFamily(TaskStream):
 
     @property
     def spaces(self) -> Spaces:
+        """The observations and actions that all tasks share."""
         return self._first.spaces
 
     @property
     def horizon(self) -> int:
+        """The most steps in an episode."""
         return self._first.horizon
 
     @cached_property

@@ -23,12 +23,19 @@ PAGES = {
     "sources": ("Sources", ("datamodules",)),
     "extending": ("Bases and building blocks", ("fewshot",)),
 }
+INTRODUCTION = (
+    "Names are in alphabetical order. A class also takes its bases' arguments, as `**kwargs`. "
+    "The examples assume `import datamodules, fewshot, torch`, and [Concepts](../concepts.md) explains the terms."
+)
+MEMBERS_ONLY = "show_root_heading: false, show_root_toc_entry: false, show_bases: false, heading_level: 3"
+#: Classes whose hooks are defined in bases that are not public.
+INHERITING = {"MetaLearner": "fewshot.interfaces.method.Method"}
 #: Type aliases, which have no module of their own to ask for.
 ALIASES = {"Predictor": "fewshot.adaptation.task", "Split": "datamodules.sampling.episode"}
 
 
 def api_pages() -> dict[str, str]:
-    pages = {name: f"# {title}\n" for name, (title, _) in PAGES.items()}
+    pages = {name: f"# {title}\n\n{INTRODUCTION}\n" for name, (title, _) in PAGES.items()}
     for package in (fewshot, datamodules):
         for name in sorted(package.__all__, key=str.lower):
             value = getattr(package, name)
@@ -38,6 +45,8 @@ def api_pages() -> dict[str, str]:
                 page = next(page for page, (_, modules) in PAGES.items() if module.startswith(modules))
                 options = f"{{heading: {package.__name__}.{name}, toc_label: {name}, show_root_full_path: false}}"
                 pages[page] += f"\n::: {module}.{name}\n    options: {options}\n"
+                if name in INHERITING:
+                    pages[page] += f"\n::: {INHERITING[name]}\n    options: {{{MEMBERS_ONLY}}}\n"
     return {f"api/{name}.md": text for name, text in pages.items()}
 
 
@@ -48,10 +57,12 @@ def on_files(files: Any, config: Any) -> Any:
     return files
 
 
-def on_page_markdown(markdown: str, **_: Any) -> str:
+def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     """Links that lead out of docs/ in the repository lead to those pages here."""
-    for name, page in OUTSIDE.items():
-        markdown = markdown.replace(f"../{name}", page).replace(f"]({name}", f"]({page}")
+    for name, inside in OUTSIDE.items():
+        markdown = markdown.replace(f"../{name}", inside).replace(f"]({name}", f"]({inside}")
+    if page.file.src_uri == "concepts.md":  # A search for a term should find its definition first.
+        page.meta["search"] = {"boost": 4}
     return markdown
 
 

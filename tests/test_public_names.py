@@ -22,6 +22,10 @@ def test_it_describes_each_argument_and_has_an_example_that_runs(package, name):
     value, modules = getattr(package, name), (fewshot, datamodules, torch, lightning, gymnasium)
     [example] = doctest.DocTestFinder(recurse=False).find(value, globs={x.__name__: x for x in modules})
     assert example.examples and not doctest.DocTestRunner().run(example).failed
+    if inspect.isclass(value):
+        own = {key: x for key, x in vars(value).items() if inspect.isfunction(x) or isinstance(x, property)}
+        new = [key for key in own if key[0] != "_" and not any(hasattr(base, key) for base in value.__mro__[1:])]
+        assert not [key for key in new if not own[key].__doc__]
     if name not in ("InputError", "Backbone", "InnerOptimiser"):
         # A base class may describe an argument, and `Classifier` those that `Regressor` shares.
         owners = [*getattr(value, "__mro__", [value]), *[fewshot.Classifier] * (name == "Regressor")]

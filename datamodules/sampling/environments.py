@@ -33,6 +33,7 @@ class Spaces(NamedTuple):
 
     @property
     def discrete(self) -> bool:
+        """Whether an action is one of a list."""
         return self.bounds is None
 
     def __str__(self) -> str:
@@ -100,6 +101,7 @@ class Environments(ABC):
         """Give back whatever playing has taken."""
 
     def tensor(self, values: Any) -> Tensor:
+        """Values on these environments' device, in their floating-point type."""
         return torch.as_tensor(values).to(self.device, self.dtype)
 
     @abstractmethod

@@ -154,6 +154,7 @@ class MixedBatch:
         return sum(map(len, self.groups))
 
     def to(self, device: torch.device, non_blocking: bool = True) -> Self:
+        """Move every group to `device`, in place."""
         self.groups = [group.to(device, non_blocking) for group in self.groups]
         return self
 

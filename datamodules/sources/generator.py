@@ -67,7 +67,10 @@ class GeneratedTasks(Tasks):
         count = size.shots + size.queries
         if not size.ways:
             if not isinstance(pair := self.source.generate(rng, count), tuple) or len(pair) != 2:
-                raise InputError("Without `ways`, `generate` must return a pair: the inputs and the targets.")
+                raise InputError(
+                    "Without `ways`, `generate` must return a pair: the inputs and the targets. If each call makes "
+                    "one class's inputs, set `ways`, as in --data.ways 5."
+                )
             order = rng.permutation(count)  # Or a sorted grid would put every query beyond the support set.
             x, y = (_tensor(part, count)[order] for part in pair)
             return Episode(x[: size.shots], y[: size.shots], x[size.shots :], y[size.shots :])

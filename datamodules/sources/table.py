@@ -132,6 +132,7 @@ class Table(EpisodicDataModule):
 
     @property
     def format(self) -> TableFormat:
+        """How the table's columns become inputs."""
         return self._trained or self._contents[0]
 
     @property

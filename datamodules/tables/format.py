@@ -176,7 +176,8 @@ class TableFormat:
         for name, start in self.starts.items():
             column = self.column(name)
             if column.kind == "category" and len(column.parts) < MOST_CATEGORIES:
-                odd, what = ~values[:, start : start + len(column.parts)].any(1), "a new category, which counts as none"
+                odd = ~values[:, start : start + len(column.parts)].any(1)
+                what = "a new category, which no example has, so it is ignored"
             else:
                 odd, what = np.isnan(values[:, start]) & (not column.gaps), "no value, so the mean is taken"
             if odd.any():

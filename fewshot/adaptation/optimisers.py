@@ -45,9 +45,11 @@ class Stateless:
     rule: Rule
 
     def init(self, weights: Weights) -> int:
+        """The number of the first step."""
         return 0
 
     def update(self, weights: Weights, gradients: Weights, loss: Tensor, state: int) -> tuple[Weights, int]:
+        """The weights after `rule`, and the next step's number."""
         return self.rule(weights, gradients, state), state + 1
 
 
@@ -96,12 +98,14 @@ class Adam:
     beta1: float = 0.0
 
     def init(self, weights: Weights) -> AdamState:
+        """No moments yet, or those of `start`."""
         if self.start:
             return self.start
         moments = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         return AdamState(moments, next(iter(moments.values())).new_zeros(()))
 
     def update(self, weights: Weights, gradients: Weights, loss: Tensor, state: AdamState) -> tuple[Weights, AdamState]:
+        """The weights after one step, and the new moments."""
         correction = self.beta2 * state.correction + (1 - self.beta2)
         moments, momentum, directions = dict(state.moments), dict(state.momentum or {}), {}
         for name, g in gradients.items():

@@ -35,10 +35,10 @@ def main(command: str, arguments: Sequence[str]) -> int:
         "--reject",
         type=float,
         metavar="SHARE",
-        help="Leave out-of-distribution queries unlabelled, and this share of the rest.",
+        help="Leave out-of-distribution queries unlabelled. SHARE of the in-distribution ones are rejected too.",
     )
     add("--top", type=int, metavar="N", help="List the N most probable classes.")
-    add("--coverage", type=float, metavar="SHARE", help=f"Of a regression's intervals (default: {_COVERAGE}).")
+    add("--coverage", type=float, metavar="SHARE", help=f"Targets that an interval should hold (default: {_COVERAGE}).")
     add("--report", type=Path, metavar="DIR", help="Write DIR/index.html, to judge the labels and to add more.")
     add("--save", type=Path, metavar="FILE", help="Keep what was fitted, for --classifier.")
     add_device_options(parser)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 SOME_UNREADABLE = 1
 _ENCODING = ("backbone", "size", "squash", "levels", "prompt", *COLUMNS, "device", "bfloat16")
 _OF_CLASSES = ("classes", "no_names", "priors", "tags", "tune", "exact_labels", "label", "reject", "top", "report")
-_UNEVEN = 3
+_UNEVEN = 2
 
 
 class Support:

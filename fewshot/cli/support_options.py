@@ -35,12 +35,18 @@ def support_parser(command: str, description: str | None) -> Parser:
     add("--tune", action="store_true", help="Fine-tune the backbone, if held-out examples show that it helps.")
     add("--size", type=int, help="The side of an image (default: the backbone's own, and 224 for DINOv2 small).")
     add("--squash", action="store_true", help="Keep the whole of each image, where the backbone would crop it.")
-    add("--levels", type=float, nargs=2, metavar=("BLACK", "WHITE"), help="Of images of over 8 bits, if in doubt.")
+    add(
+        "--levels",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="Those pixel values, in images of over 8 bits.",
+    )
     add("--features", **columns, help="A table's inputs (default: all others but identifiers).")
     add("--categories", **columns, help="Columns whose numbers are only names.")
-    add("--ignore", **columns, help="Columns that are no features.")
+    add("--ignore", **columns, help="Columns to leave out.")
     add("--keep", **columns, help="Columns to use even if they look like identifiers.")
-    add("--task", metavar="COLUMN", help="The column that names the tasks, if it is not the run's own.")
+    add("--task", metavar="COLUMN", help="The column that names each row's group, if it is not the run's own.")
     add("--prompt", help="What goes before each text, such as E5's 'query: ' (default: the model's own).")
     add("--exact_labels", action="store_true", help="Take each label as a class, exactly as it is written.")
     add("--text", metavar="COLUMN", help="The column of texts. With --features, those columns are used beside it.")

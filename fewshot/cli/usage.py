@@ -10,7 +10,7 @@ _EPISODES = {
     "data.label": "a table's column of classes",
     "data.text": "a table's column of texts",
     "data.rollouts": "episodes to learn from, in reinforcement learning",
-    "data.task": "a table's column of tasks, in regression",
+    "data.task": "a table's column that names each row's group",
     "data.target": "a table's column to predict, in regression",
     "data.ways": 'classes in an episode, or a range such as "[5,20]"',
     "data.shots": "support examples of each class, or a range",

@@ -44,7 +44,15 @@ class Method(Trainable):
     # What a method writes.
 
     def adapt(self, support_x: Nested, support_y: Tensor) -> Predictor:
-        """Learn one task, and return a function from queries to logits or values. Store nothing on `self`."""
+        """Learn one task. Store nothing on `self`.
+
+        Args:
+            support_x: The inputs, of shape (examples, …), or a dict or a tuple of such tensors.
+            support_y: Classes from 0 to ways − 1, of shape (examples,), or values of shape (examples, targets).
+
+        Returns:
+            A function from queries of shape (queries, …) to logits (queries, ways) or values (queries, targets).
+        """
         raise NotImplementedError(f"{type(self).__name__} must define adapt(support_x, support_y).")
 
     def adapt_steps(self, support_x: Nested, support_y: Tensor) -> Iterator[Predictor]:
@@ -113,7 +121,15 @@ class Method(Trainable):
         return objective_named(declared) if declared else undeclared(targets, self.history.objective)
 
     def conditioned(self, support_x: Nested, weights: Weights | None = None) -> Conditioned:
-        """The network as a function of queries, normalised as `normalisation` says."""
+        """The network as a function of queries, normalised as `normalisation` says.
+
+        Args:
+            support_x: The task's support inputs.
+            weights: Any adapted weights, by name, to use in place of the network's own.
+
+        Returns:
+            A function from inputs to the network's outputs. Its `support_output` holds those of the support set.
+        """
         return Conditioned(self.network, support_x, self.current_normalisation, weights, self.kept.layers)
 
     def query_outcome(self, predictions: Tensor, targets: Tensor) -> Outcome:

@@ -94,6 +94,7 @@ class Learner(Trainable):
         raise NotImplementedError
 
     def new_fit(self) -> Fit:
+        """The object that takes this learner's training steps."""
         raise NotImplementedError
 
     def new_evaluator(self, fit: Fit | None) -> Any:

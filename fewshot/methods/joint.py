@@ -12,7 +12,7 @@ class Joint(MAML):
         θ ← θ − β·∇L_support∪query(θ)
 
     It learns the mean of the task family. In classification labels are shuffled per episode, so that
-    mean is uninformative; the fine-tuning baseline of the literature is `Finetune`.
+    mean is uninformative; the fine-tuning baseline of the literature is `Finetune`. It takes `MAML`'s arguments.
 
     The "pretrained" baseline of Finn, Abbeel and Levine, 2017.
 

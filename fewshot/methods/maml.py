@@ -53,7 +53,7 @@ def inner_loop(
 class MAML(MetaLearner):
     """Learns a starting point from which a few gradient steps fit a new task.
 
-        θ′ = θ − α·∇L_support(θ)        the inner step, repeated `inner_steps` times
+        θ′ = θ − α·∇L_support(θ)        the inner step, repeated inner_steps times
         θ  ← θ − β·∇_θ L_query(θ′)      the outer step, through the inner gradient
 
     For one step the meta-gradient is (I − α·H)·g, with H the support Hessian at θ and g the query gradient at θ′.

@@ -84,6 +84,7 @@ class Conv4(Recorded, nn.Module):
                 nn.init.normal_(self.head.weight, std=head_std)
 
     def idle_options(self) -> dict[str, str]:
+        """The options that do nothing under the others, each with the reason."""
         idle = {"round_up": "a strided network does not pool"} if self.strided else {}
         return idle | ({} if isinstance(self.head, nn.Linear) else {"head_std": "this network has no head"})
 

@@ -57,6 +57,7 @@ class MLP(Recorded, nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def idle_options(self) -> dict[str, str]:
+        """The options that do nothing under the others, each with the reason."""
         return {} if self.body else {"activation": "this network has no hidden layer"}
 
     def forward(self, x: Tensor) -> Tensor:

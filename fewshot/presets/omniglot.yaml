@@ -68,11 +68,13 @@ omniglot-incontext:
   model: {network: {strided: true}, optimizer: muon, lr: 0.002, warmup: 0.05, heads: 2}
   trainer: {max_steps: 6000, val_check_interval: 1000}
 omniglot-maml:
+  about: MAML with a cosine head
   bfloat16: true
   extends: [part/omniglot-any-ways]
   model: {network: {round_up: true}, weight_decay: 0.1}
   trainer: {max_steps: 4200, val_check_interval: 1400}
 omniglot-fomaml:
+  about: First-order MAML with a cosine head
   extends: [part/omniglot-any-ways]
   trainer: {max_steps: 3000, val_check_interval: 1000}
 omniglot-metasgd: {extends: [part/omniglot-short]}
@@ -87,10 +89,12 @@ omniglot-joint:
   model: {eval_inner_steps: 5, lr: 0.0001}
   trainer: {max_steps: 200}
 omniglot-lstm:
+  about: The LSTM meta-learner with a cosine head
   extends: [part/omniglot-any-ways]
   model: {hidden: 8, forget_bias: 7.0}
   trainer: {max_steps: 500, val_check_interval: 250}
 omniglot-reptile:
+  about: Reptile with a cosine head
   extends: [part/omniglot-any-ways]
   data: {train_ways: 24, train_shots: 5, train_queries: 0}
   trainer: {max_steps: 1200, val_check_interval: 600}

@@ -16,6 +16,8 @@ from fewshot.training.optimisation import Choice
 class PolicyFOMAML(PolicyMAML):
     """`PolicyMAML` with the inner gradients held constant, so that θ moves along the adapted policies' gradients.
 
+    It takes `PolicyMAML`'s arguments.
+
     Examples:
         >>> learner = fewshot.PolicyFOMAML(fewshot.Policy(1, 5, discrete=True))
         >>> policy = learner.adapt(datamodules.Bandits().task("val", 0))
@@ -65,6 +67,8 @@ class PolicyReptile(PolicyFOMAML):
 
 class PolicyJoint(PolicyFOMAML):
     """The baseline: PPO trains one policy on all tasks at once, and only evaluation takes inner steps.
+
+    It takes `PolicyMAML`'s arguments.
 
     Examples:
         >>> learner = fewshot.PolicyJoint(fewshot.Policy(1, 5, discrete=True))

@@ -179,6 +179,7 @@ class PolicyMAML(PolicyLearner):
         return self.descend(len(tasks), usual if steps is None else steps, stage_of)
 
     def stage(self, played: Rollouts, tasks: Environments) -> StepRollouts:
+        """One step's rollouts, with their advantages."""
         scaled = in_unit_rewards(played) if self.standardise else played
         wide = bool(tasks.spaces.image) or tasks.spaces.observations > _MOST_BASELINE_INPUTS
         advantages = linear_advantages(scaled, tasks.horizon, self.discount, self.gae_lambda, summarise=wide)
@@ -192,6 +193,7 @@ class PolicyMAML(PolicyLearner):
         return StepRollouts(played, advantages * share, share, actions_of(tasks.spaces))
 
     def acting(self, weights: Weights) -> Callable[[Timestep], Tensor]:
+        """The policy at each task's own weights."""
         return _Acting(PerTask(self.network, weights))
 
     def log_ratios(self, weights: Weights, stage: StepRollouts) -> Tensor:

@@ -64,6 +64,7 @@ class Policy(Recorded, nn.Module):
         nn.init.zeros_(self.get_parameter(f"layers.{len(hidden)}.bias"))
 
     def idle_options(self) -> dict[str, str]:
+        """The options that do nothing under the others, each with the reason."""
         return (
             {}
             if len(self.log_deviation)

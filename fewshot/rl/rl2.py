@@ -117,6 +117,7 @@ class RL2(PolicyLearner):
         return (self.preprocessing or {}).get("reward_scale", 1.0)
 
     def play(self, tasks: Environments, episodes: int) -> tuple[Rollouts, Memory]:
+        """Play that many episodes of each task in a row, with one recurrent state throughout."""
         memory = Memory(self.network, actions_of(tasks.spaces), episodes, self.reward_scale)
         return roll_out(tasks, memory, 1, tasks.draws.fork("trial"), episodes), memory
 

@@ -17,7 +17,7 @@ from typing import IO, BinaryIO
 from datamodules import InputError
 from datamodules.storage.files import atomic_write, cache_folder
 
-OVERWRITE_HELP = "Replace files even if they are not, unchanged, what a command wrote."
+OVERWRITE_HELP = "Replace an output even if you have edited it, or this package did not write it."
 TERMINATED = 143
 _RUN_FILES = re.compile(
     r"config\.yaml|(checkpoints|tensorboard)(/.*)?|results/(test|validate)(-.*)?\.(json|png|pdf|gif)"

@@ -64,7 +64,8 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
             For images, the default backbone is then CLIP, which reads names too.
         use_names: Take the classes' names as evidence, as far as the examples bear them out. Texts and CLIP can.
         priors: How common the classes are: `equal`, as in the `support` set, or a mapping from each to its share.
-        reject: Label "" (among numbers, −1 or lower) what is less familiar than all but this share of true members.
+        reject: Give out-of-distribution queries the label "", or among numbers −1 or lower. It is the share of
+            in-distribution queries that are rejected too.
         tune: Fine-tune the backbone, and keep that if held-out examples show that it helps.
         size: The side of an image. By default the backbone's own, but 224 for the default one.
         squash: Squash each image to a square, rather than crop it as the backbone's publisher does.
@@ -317,10 +318,12 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
 
     @property
     def multilabel_(self) -> bool:
+        """Whether it was fitted on tags, of which an input may have several."""
         return isinstance(self.fitted_, FittedValues)
 
     @property
     def held_out_accuracy_(self) -> float:
+        """The share of left-out examples that it labels rightly. After `suggest`, of the random ones alone."""
         true, predicted = self.held_out_labels()
         return (true == predicted).reshape(len(true), -1).all(1).mean().item() if len(true) else np.nan
 
@@ -371,7 +374,7 @@ class Classifier(ClassifierMixin, TransformerMixin, Estimator, auto_wrap_output_
     # Answering.
 
     def values_of(self, X: Any) -> Values:
-        """A table's rows as `answers` takes them. It stops if their labels would depend on an identifier."""
+        """A frame's rows as the numbers that an exported model takes. It stops if labels depend on an identifier."""
         reader = row_reader(self.fitted_.encoder)
         values, table = reader.values(self._rows(X))
         if table:

@@ -177,7 +177,7 @@ class Estimator(BaseEstimator):
         return row_reader(self.fitted_.encoder).columns
 
     def values_of(self, X: Any) -> Values:
-        """A table's rows as `answers` takes them."""
+        """A frame's rows as the numbers that an exported model takes."""
         return row_reader(self.fitted_.encoder).values(self._rows(X), type(self).__name__)[0]
 
     def _queries(self, X: Any, may_be_new: bool = False) -> Any:

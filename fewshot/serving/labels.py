@@ -1,4 +1,4 @@
-"""Labels and their shares, and refusing those that are more likely to be missing values, measurements or tags than classes."""
+"""Labels and their shares, and refusing those that look like missing values, measurements or tags."""
 
 import re
 import warnings

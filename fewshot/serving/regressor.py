@@ -86,6 +86,7 @@ class Regressor(RegressorMixin, TransformerMixin, Estimator, auto_wrap_output_ke
 
     @property
     def held_out_r2_(self) -> float:
+        """R² on examples that were left out of the fit."""
         x, y, head = self.fitted_.x, self.fitted_.y, self.fitted_.head
         rows, predictions = head.held_out
         if 2 < len(y) <= _MOST_REFITTED:  # With few examples, the kernel's settings would remember those left out.

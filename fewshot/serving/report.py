@@ -89,7 +89,8 @@ class Report:
         self.count, self.rejected = self.count + 1, self.rejected + (not answer.label)
         self.unfamiliar += answer.familiarity < self._least
         self.given[answer.label] += 1
-        if (given := answer.entry.label) and answer.is_example:
+        given = answer.entry.label
+        if answer.is_example:
             self.examples += 1
         elif given:
             true = self.known(given)
@@ -113,14 +114,17 @@ class Report:
     def query_lines(self) -> list[str]:
         lines = [f"Accuracy on the labelled queries: {self.queries}"] if self.queries.total else []
         if self.classifier.reject:
-            lines.append(f"Rejected {self.rejected:,} of {self.count:,} queries as none of the classes.")
+            lines.append(f"Rejected {self.rejected:,} of {self.count:,} queries as out-of-distribution.")
         if 2 * self.unfamiliar > self.count:
             lines.append(
                 f"{self.unfamiliar:,} of {self.count:,} queries are further from the examples than any example is from "
                 "the rest, so the accuracy and the confidence do not hold for them. Add examples like them."
             )
         if self.examples:
-            lines.append(f"{self.examples:,} queries are also examples, and were not scored.")
+            lines.append(
+                f"{self.examples:,} queries are also examples, and were not scored. "
+                "They get the classifier's label, which may differ from yours."
+            )
         if self.outsiders:
             scored = "are right if rejected" if self.classifier.reject else "were not scored"
             lines.append(f"{self.outsiders:,} queries have a label that is none of the classes, and {scored}.")

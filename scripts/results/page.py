@@ -59,7 +59,7 @@ def _classification(chosen: Callable[[Row], object], sizes: tuple[Size, ...], be
             " / ".join(f"{100 * head.scores['accuracy']['mean']:.2f}" for head in heads if head),
             " / ".join(figures) + _MARKS[paper.transductive] if paper else "",
         ]
-        name = dataclasses.replace(first, network_of=None).method_name + (" †" if row.test_options else "")
+        name = dataclasses.replace(first, network_of=None).method_name + (" ¶" if row.test_options else "")
         preset = row.name if row.head else row.preset
         accuracies = (_accuracy_of_seeds(row, size) for size in sizes)
         cost = f"{first.training.steps:,}", _time(first)
@@ -147,16 +147,21 @@ def page(path: Path) -> str:
     return re.sub(marked, lambda match: f"{match[1]}\n{tables[match[2]]}\n{match[3]}", path.read_text("utf-8"))
 
 
+def _mean_accuracy(row: Row) -> float:
+    results = (_result(row, (5, 1), seed) for seed in range(row.seeds))
+    return statistics.mean(result.scores["accuracy"]["mean"] for result in results if result)
+
+
 def accuracy_against_time() -> Figure:
     """Each preset's accuracy, and its minutes, which are orange on a GPU."""
     figure = Figure(figsize=(12, 4), layout="constrained")
     for half, (data, title) in zip(figure.subfigures(1, len(TITLES)), TITLES.items(), strict=True):
         rows = (row for row in ROWS.values() if row.data == data and not (row.paper or _is_transductive_head(row)))
         found = [(row, result) for row in rows if (result := _result(row, (5, 1))) and row.name != "omniglot-joint"]
-        found.sort(key=lambda pair: pair[1].scores["accuracy"]["mean"])
+        found.sort(key=lambda pair: _mean_accuracy(pair[0]))
         accuracy, time = half.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-        for y, (_, result) in enumerate(found):
-            mean, half_width = result.scores["accuracy"].values()
+        for y, (row, result) in enumerate(found):
+            mean, half_width = _mean_accuracy(row), result.scores["accuracy"]["ci95"]
             accuracy.errorbar(100 * mean, y, xerr=100 * half_width, fmt="o", color=COLOURS[0], markersize=4)
             on_gpu = "×" in result.training.hardware
             time.barh(y, result.training.seconds / 60, color=COLOURS[on_gpu])
