@@ -46,7 +46,7 @@ def evidence(support: Tensor, queries: Tensor, std: Tensor | None) -> Tensor:
     leverage, nearest, one_sided = queries.square().sum(1) / width**2, ones, 0.0
     if len(support):
         centred, away = (support - support.mean(0)) / width, (queries - support.mean(0)) / width
-        _, singular, directions = torch.linalg.svd(centred, full_matrices=False)
+        _, singular, directions = torch.linalg.svd(centred.nan_to_num(0, 0, 0), full_matrices=False)
         explained = (away @ directions.T).square() @ (singular**2 / (1 + singular**2))
         leverage = (away.square().sum(1) - explained).clamp(min=0)
         nearest = torch.cdist(queries, support[:: 1 + len(support) // _NEAREST_OF]).amin(1) / width

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -75,8 +76,9 @@ class CAVIA(MAML):
         return self.initial_weights()
 
     def predictor(self, support_x: Nested, weights: Weights) -> AdaptedNetwork:
+        # Not `get_parameter`, which refuses the plain tensors that the checks put in a parameter's place.
         biases = {
-            name: self.network.get_parameter(name) + shift(weights["context"])
+            name: attrgetter(name)(self.network) + shift(weights["context"])
             for name, shift in zip(self.shifted, self.shifts, strict=True)
         }
         return _InContext(self.conditioned(support_x, biases), weights)

@@ -82,7 +82,9 @@ def few(tmp_path_factory):
     return {"folder": f"{root}/photos --data.size 16", "table": f"{root}/rows.csv --data.label kind"}
 
 
-@pytest.mark.parametrize("name", [name for name in presets.names() if re.match("folder-|table-(?!mixed)", name)])
+@pytest.mark.parametrize(
+    "name", [name for name in presets.names() if re.match("folder-|table-(?!mixed|cnp|tnp|dkt)", name)]
+)
 def test_a_preset_for_ones_own_data_fits_itself_to_a_small_set(name, few, cli, capsys, monkeypatch):
     monkeypatch.setattr("fewshot.reports.figures.evaluation_figures", lambda *_: {})
     fit = f"fit --preset {name} --data.root {few[name.split('-')[0]]} --trainer.max_steps 1 --data.val_episodes 1"

@@ -291,8 +291,15 @@ def test_every_preset_takes_a_step(name, cli, omniglot, mini_imagenet, cifar, ph
         "Text": f"texts.csv --data.backbone {tiny_bert}",
     }
     Path("texts.csv").write_text("text,label\n" + "".join(f"w{i % 15} w{15 + i // 15},{i % 15}\n" for i in range(120)))
-    if name == "table-mixed":
+    rows = (f"w{i % 15} w{15 + i // 15},{i**2 % 7},{'ab'[i // 15 % 2]},site {i % 15}\n" for i in range(240))
+    Path("sites.csv").write_text("text,x,label,site\n" + "".join(rows))
+    if name in ("table-mixed", "table-cnp", "table-tnp", "table-dkt"):
         roots, options = {}, [*options, f"--data.root {table} --data.task kind --data.target x --data.queries 1"]
+    elif name.endswith("mixedlogistic"):
+        inputs = f"--data.backbone {tiny_bert}" if name.startswith("text") else "--data.features [x]"
+        roots, options = {}, [*options, f"--data.root sites.csv --data.task site --data.label label {inputs}"]
+    elif name.startswith(("pixels", "completion")):
+        options.append(f"--data.root {photos}")
     if root := roots.get(settings["data"]["class_path"].split(".")[1]):
         options += [f"--data.root {root}", few]
     if model["network"] and model["network"]["class_path"] == "fewshot.Conv4":

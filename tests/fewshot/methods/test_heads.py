@@ -170,7 +170,7 @@ def test_running_statistics_are_the_mean_of_what_stock_batch_norm_gives_each_tas
 
 def test_mixed_effects_predicts_and_scores_as_the_gaussian_process_that_it_is():
     learner, x, y = (
-        fewshot.MixedEffects(fewshot.MLP(2, 3), input_shape=[2], effects=3).double(),
+        fewshot.MixedEffects(fewshot.MLP(2, 3), input_shape=[2], effects=3, knots=0, varying_noise=False).double(),
         torch.randn(9, 2).double(),
         torch.randn(9, 1).double(),
     )
