@@ -18,7 +18,7 @@ from fewshot.cli import usage
 from fewshot.cli.arguments import TRUST_HELP, Parser, mistyped, option_names
 from fewshot.cli.parsing import Command
 from fewshot.cli.progress import Announcer
-from fewshot.cli.repeats import combinations, without
+from fewshot.cli.repeats import combinations, keep_last, without
 from fewshot.cli.sweeping import fit_sweep, jobs_of, trust_options
 from fewshot.cli.untyped import config_of
 from fewshot.recipes.building import flatten
@@ -58,6 +58,7 @@ def main(command: str, options: Sequence[str]) -> int:
     early.add_argument("--run_dir")
     early.add_argument("--preset", action="append", default=[])
     early.add_argument("--jobs", type=int)
+    options = keep_last(options, "data.test_episodes")  # A sweep of it would train the same run twice.
     known, found = early.parse_known_args(options)[0], combinations(options, _can_sweep)
     sweep = Sweep(known.run_dir or Path("runs", known.preset[0] if len(set(known.preset)) == 1 else "sweep"))
     is_sweep = len(found) > 1 or (bool(known.run_dir or known.preset) and sweep.exists())

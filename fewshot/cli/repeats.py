@@ -52,10 +52,11 @@ def _places(words: Sequence[str]) -> dict[str, list[int]]:
     return places
 
 
-def keep_last(options: Sequence[str]) -> list[str]:
-    """The words with only the last value of each option, for a program that appends to a command to override it."""
+def keep_last(options: Sequence[str], *names: str) -> list[str]:
+    """The words with only the last value of these options, or of all, as when a command is appended to."""
     words = split_words(options)
-    dropped = {j for places in _places(words).values() for i in places[:-1] for j in (i, i + 1)}
+    repeated = (places for name, places in _places(words).items() if name in names or not names)
+    dropped = {j for places in repeated for i in places[:-1] for j in (i, i + 1)}
     return [word for i, word in enumerate(words) if i not in dropped]
 
 

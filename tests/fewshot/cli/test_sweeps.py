@@ -1,6 +1,7 @@
 """Seeds and settings from one command."""
 
 import csv
+import json
 import math
 import signal
 from pathlib import Path
@@ -95,3 +96,10 @@ def test_an_optuna_objective_is_one_call(cli):
     study.optimize(objective)
     assert study.best_params == {"lr": 0.01}
     assert sorted(math.isfinite(trial.value or math.nan) for trial in study.trials) == [False, True, True]
+
+
+def test_the_size_of_the_test_is_not_swept(cli):
+    sizes = "--data.val_episodes 2 --data.test_episodes 5 --data.test_episodes 3"
+    cli(f"fit --preset sinusoid-ridge --run_dir one --trainer.max_steps 1 {sizes}")
+    cli("test --run_dir one")
+    assert json.loads(Path("one/results/test.json").read_text())["episodes"] == 3
