@@ -59,7 +59,7 @@ class Cells:
                 continue
             self._typed[i] = typed.to_numpy()
             mixed = pa.types.is_struct(column.type)
-            parts.append(pc.if_else(typed.is_valid(), None, table.text(name)) if mixed else nothing)
+            parts.append(pc.if_else(typed.is_valid(), nothing, table.text(name)) if mixed else nothing)
         #: The cells that are spelled out, rather than typed as numbers.
         self._text = pa.chunked_array([chunk for part in parts for chunk in part.chunks], TEXT).combine_chunks()
 

@@ -78,7 +78,7 @@ def exported(
     """
     output = "logits" if classes else "values"
     record: dict[str, Any] = {"classes": classes, "output": output, "preprocessing": preprocessing, **(about or {})}
-    batch = torch.export.Dim("batch")
+    batch = torch.export.Dim("batch", max=2**31 - 1)  # With no bound, torch 2.6 cannot prove that a slice is whole.
     if preprocessing["kind"] == "text":
         predictor: _Predictor = _TextPredictor(predict, preprocessing)
         mask = torch.tensor([[1] * 5, [1, 1, 1, 0, 0]])  # With no padding, the model would leave out the mask.

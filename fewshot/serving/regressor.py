@@ -96,7 +96,7 @@ class Regressor(RegressorMixin, TransformerMixin, Estimator, auto_wrap_output_ke
 
             with torch.no_grad():
                 rows, predictions = leave_out(torch.zeros(len(y), dtype=torch.long), refitted, len(y), _FOLDS)
-        return float(r2_score(y[rows].cpu(), predictions))
+        return float(r2_score(y[rows].tolist(), predictions.tolist()))
 
     def answers(
         self, inputs: Iterable[Any], count: int, skip: Skip | None = None

@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from playwright.sync_api import Error, sync_playwright
 from tokenizers import Tokenizer
 
@@ -113,6 +114,7 @@ def sentences(count, seed=0):
     return pd.DataFrame({"text": texts, "label": [";".join(np.array(list("pqr"))[row]) or ";" for row in flags]})
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its ONNX exporter cannot convert a text model")
 def test_tags_are_read_and_written_joined_and_texts_export_with_their_tokeniser(cli, tiny_bert):
     sentences(90).to_csv("s.csv", index=False), (queries := sentences(40, 1)).to_csv("q.csv", index=False)
     for tags in ("--tags ';'", "--exact_labels"):
